@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 
+from ...plugins.launcher import cdiv
 from ..config import EngineConfig
 from ..graph.dims import parse_dim, size_of
 from ..graph.walk import Graph, names
@@ -76,7 +77,7 @@ class RowPadding:
         octave = 1 << sum(sizes[dim] for dim in self._rows).bit_length() >> 1
         step = max(_SMALLEST_STEP, octave // (4 if coarse else 8))
         return {
-            dim: min(-(-max(size, 1) // step) * step, self._dims[dim].max)
+            dim: min(cdiv(max(size, 1), step) * step, self._dims[dim].max)
             if dim in self._rows
             else sequences + (dim in self._fenceposts)
             for dim, size in sizes.items()

@@ -17,6 +17,7 @@ from typing import Any
 import sympy
 import torch
 
+from ..launcher import cdiv
 from ..op import Dim, Op, Spec, dim_max
 from .onnx_node import arguments_from_node, input_parameters, node_from_arguments
 
@@ -189,7 +190,7 @@ def tensor_at(address: int, spec: Spec, device: torch.device) -> torch.Tensor:
 
 
 def _aligned_bytes(spec: Spec) -> int:
-    return -(-math.prod(spec.shape) * spec.dtype.itemsize // ALIGNMENT) * ALIGNMENT
+    return cdiv(math.prod(spec.shape) * spec.dtype.itemsize, ALIGNMENT) * ALIGNMENT
 
 
 def _parse_entry(op: Op, entry: str) -> Operand | str | None:

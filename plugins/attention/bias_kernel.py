@@ -11,7 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ..launcher import launch_kernel
+from ..launcher import cdiv, launch_kernel
 from .buckets import bucket_starts
 
 
@@ -135,5 +135,5 @@ def launch_band(
     """Fill the contiguous fp32 `out [heads, width]`, with distance 0 in the middle column."""
     heads, width = out.shape
     starts = bucket_starts(table.shape[1], is_bidirectional, max_distance)
-    grid, constants = (heads, -(-width // 1024), 1), (width, starts, is_bidirectional)
+    grid, constants = (heads, cdiv(width, 1024), 1), (width, starts, is_bidirectional)
     launch_kernel(band_kernel, grid, (out, table), table.stride(), constants, num_warps=16)

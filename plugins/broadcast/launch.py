@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..launcher import launch_kernel
+from ..launcher import cdiv, launch_kernel
 from .broadcast_kernel import flat_kernel, turned_kernel
 
 RANK = 4
@@ -110,7 +110,7 @@ def _merged(shape: torch.Size, layouts: tuple) -> tuple[_Axis, ...]:
 def _reciprocal(size: int) -> tuple[int, int]:
     """(m, s) with i // size == (2 i m >> 32) >> s for every i below 2^31."""
     shift = (size - 1).bit_length()
-    return -(-(1 << (31 + shift)) // size), shift
+    return cdiv(1 << (31 + shift), size), shift
 
 
 @lru_cache(maxsize=1024)
@@ -125,7 +125,7 @@ def _flat_plan(axes: tuple[_Axis, ...], tile: int) -> _Plan:
     count, axes = math.prod(axis.size for axis in axes), (_UNIT,) * (RANK - len(axes)) + axes
     divisors = [n for axis in axes[1:] for n in (axis.size, *_reciprocal(axis.size))]
     strides = [axis[side] for side in (2, 3) for axis in axes]
-    return _Plan((count, *divisors, *strides), -(-count // tile), vectors)
+    return _Plan((count, *divisors, *strides), cdiv(count, tile), vectors)
 
 
 @lru_cache(maxsize=1024)
@@ -139,7 +139,7 @@ def _turned_plan(axes: tuple[_Axis, ...], turned: tuple[bool, ...], side: int) -
     for place, dense in ((2, turned[0]), (3, turned[1])):
         along, across = (rows, columns) if dense else (columns, rows)
         vectors &= along[place] == 1 and not any(x[place] % _VECTOR for x in (across, *outer))
-    tiles = math.prod((*(axis.size for axis in outer), *(-(-x.size // side) for x in axes[2:])))
+    tiles = math.prod((*(axis.size for axis in outer), *(cdiv(x.size, side) for x in axes[2:])))
     strides = [*(axis.out for axis in axes[:3]), *(axis[i] for i in (2, 3) for axis in axes)]
     suits = min(rows.size, columns.size) >= _LEAST_SIDE
     return _Plan((*(axis.size for axis in axes[1:]), *strides), tiles * suits, vectors)

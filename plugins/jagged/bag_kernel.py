@@ -12,7 +12,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ..launcher import launch_kernel
+from ..launcher import cdiv, launch_kernel
 from .starts_kernel import find_sequence, launch_starts, wait_for_table
 from .words import alignment, byte_stride, with_whole_rows
 
@@ -172,7 +172,7 @@ def launch_bags(
     aligned = alignment([], row_bytes, byte_stride(table))
     width = row_bytes // aligned
     columns = min(1 << (width - 1).bit_length(), _COLUMNS)
-    across = -(-width // columns)
+    across = cdiv(width, columns)
     overlap = launch_starts(starts, sequences, [(offsets, None, indices.shape[0])])
     tensors = (chunks, starts, table, indices, weights)
     numbers = (

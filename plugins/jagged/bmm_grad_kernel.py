@@ -13,6 +13,7 @@ import torch
 import triton
 import triton.language as tl
 
+from ..launcher import cdiv
 from .blocks_kernel import (
     block_size,
     block_view,
@@ -182,7 +183,7 @@ def launch_bmm_grad(
     block_k, block_n, block_rows = tuning[:3]
     with_bias = int(bias_grad.numel() > 0)
     constants = Constants(k, n, *tuning[:3], chunk, with_bias, tma, dot_precision(grad.dtype))
-    blocks = (-(-k // block_k) + with_bias) * -(-n // block_n)
+    blocks = (cdiv(k, block_k) + with_bias) * cdiv(n, block_n)
     left = block_view(jagged, block_rows, block_k, tma)
     right = block_view(grad, block_rows, block_n, tma)
     options = {"num_warps": tuning.warps, "num_stages": tuning.stages}

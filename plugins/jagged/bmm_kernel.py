@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_wait
 
+from ..launcher import cdiv
 from .blocks_kernel import (
     INTERPRETED,
     block_size,
@@ -135,7 +136,7 @@ def launch_bmm(
     tuning = choose_tuning(out.dtype, k, n, tma)
     block_m, block_n, block_k = tuning[:3]
     precision = dot_precision(out.dtype)
-    work = launch_tile_table(table, offsets, rows, block_m, overlap) * -(-n // block_n)
+    work = launch_tile_table(table, offsets, rows, block_m, overlap) * cdiv(n, block_n)
     bmm_kernel[(min(work, tuning.residents * _multiprocessors(out.device)),)](
         block_view(out, block_m, block_n // (1 + tuning.pipelined), tma),
         block_view(jagged, block_m, block_k, tma),

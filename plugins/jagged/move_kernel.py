@@ -16,7 +16,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ..launcher import launch_kernel
+from ..launcher import cdiv, launch_kernel
 from .sides import Side, sequence_count
 from .starts_kernel import find_sequence, launch_starts, wait_for_table
 from .words import alignment, as_words, byte_stride, with_whole_rows
@@ -197,7 +197,7 @@ def _launch(
     width, *strides = (count // aligned for count in byte_counts)
     columns = min(1 << (width - 1).bit_length(), _TILE)
     rows = _TILE // columns
-    programs = sum(-(-count // rows) for count in output_rows) * -(-width // columns)
+    programs = sum(cdiv(count, rows) for count in output_rows) * cdiv(width, columns)
     launch_kernel(
         kernel,
         (programs, 1, 1),

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents
 
-from ..launcher import launch_kernel
+from ..launcher import cdiv, launch_kernel
 from .tile_table import FIELDS
 from .tiles_kernel import tile_count
 
@@ -148,10 +148,10 @@ def launch_tile_table(
     next kernel may start early, and must begin with `gdc_wait`.
     """
     entries = offsets.shape[0]
-    share = -(-entries // (_MOST_PROGRAMS * _SEQUENCES.value)) * _SEQUENCES.value
+    share = cdiv(entries, _MOST_PROGRAMS * _SEQUENCES.value) * _SEQUENCES.value
     launch_kernel(
         tile_table_kernel,
-        (-(-entries // share), 1, 1),
+        (cdiv(entries, share), 1, 1),
         (table, offsets.contiguous()),
         (entries - 1, rows, share, deferred, int(first_leads)),
         (block, grain or block, overlap),
