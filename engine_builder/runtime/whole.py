@@ -19,8 +19,8 @@ MOST_GRAPHS, MOST_ROW_GRAPHS = 16, 64
 # Sightings that earn a shape a graph: while there is room, and in place of another.
 _TO_CAPTURE, _TO_EVICT = 2, 64
 _REMEMBERED = 4096
-# With a tensor this large a run keeps the GPU busy, and a graph would only hold memory.
-_LARGE = 2**27
+# A graph holds its memory for good, so each element of a tensor needs this many bytes of GPU.
+_BYTES_AN_ELEMENT = 192
 
 Tensors = Sequence[torch.Tensor]
 
@@ -33,6 +33,8 @@ class WholeRunner:
         self._program, self._outputs, self._config = program, names(graph.outputs), config
         use_graphs = device.type == "cuda" and program.uncapturable is None
         self._pool = GraphPool(device) if use_graphs else None
+        memory = torch.cuda.get_device_properties(device).total_memory if use_graphs else 0
+        self._largest = memory // _BYTES_AN_ELEMENT
         self._graphs: OrderedDict[tuple, Captured] = OrderedDict()
         self._seen: Counter[tuple] = Counter()
         self._rows = RowPadding(graph, config) if config.rows_are_independent else None
@@ -127,7 +129,7 @@ class WholeRunner:
         self._seen[key] += 1
         if self._seen[key] < (_TO_CAPTURE if len(self._graphs) < self._most else _TO_EVICT):
             return None
-        if any(math.prod(shape_at(shape, sizes)) > _LARGE for shape in self._shapes):
+        if any(math.prod(shape_at(shape, sizes)) > self._largest for shape in self._shapes):
             self._seen[key] = -_REMEMBERED
             return None
         self._graphs[key] = self._pool.capture(self._program, inputs())
