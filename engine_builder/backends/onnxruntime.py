@@ -10,7 +10,7 @@ from ..graph.control import holds_plugins, is_control
 from ..graph.dtypes import NARROW, TORCH_FROM_NUMPY, array_from_tensor, tensor_from_array
 from ..graph.evaluate import EvaluationError, Session
 from ..graph.plugin_nodes import op_of
-from ..graph.walk import Graph, Node, Tensor, describe, names, unique
+from ..graph.walk import Graph, Node, Tensor, contents, describe, names, unique
 from .control_step import control_step
 from .plugin_step import plugin_step
 from .program import Program, Step
@@ -50,7 +50,8 @@ def session_step(
             raise kind(f"ONNX Runtime failed: {error}") from None
         return [tensor_from_array(a).to(device, t) for a, t in zip(arrays, narrow, strict=True)]
 
-    return Step(label, names(session.inputs), names(outputs), run, "runs on the CPU")
+    read, summary = names(session.inputs), contents(nodes) if len(nodes) > 1 else None
+    return Step(label, read, names(outputs), run, "runs on the CPU", summary=summary)
 
 
 def kind_of(node: Node) -> str:

@@ -21,6 +21,8 @@ class Step:
     uncapturable: str | None = None
     # For a step with state that a captured graph must own: makes a `run` with fresh state.
     fork: Callable[[], Run] | None = None
+    # The operators of a step that runs several nodes, of which its label names only one.
+    summary: str | None = None
 
 
 class Program:

@@ -1,5 +1,6 @@
 """Questions about a graph. Nothing here changes one."""
 
+from collections import Counter
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, TypeAlias
 
@@ -21,6 +22,7 @@ ELEMENTWISE = frozenset(
     Neg Not Or Pow Reciprocal Relu Round Selu Sigmoid Sign Sin Softplus Sqrt Sub Sum Swish Tanh
     Where Xor""".split()  # noqa: SIM905
 )
+_LISTED = 5
 
 
 class Declined(Exception):
@@ -67,6 +69,14 @@ def only_reader(tensor: Tensor, *ops: str) -> Node:
 
 def describe(node: Node) -> str:
     return f"{node.op} {node.name!r}"
+
+
+def contents(nodes: Sequence[Node]) -> str:
+    """How many nodes there are, and how many of the commonest operators."""
+    counts = Counter(node.op for node in nodes).most_common()
+    listed = ", ".join(f"{op} {count}" for op, count in counts[:_LISTED])
+    rest = ", ..." * (len(counts) > _LISTED)
+    return f"{len(nodes)} node{'s' * (len(nodes) != 1)} ({listed}{rest})"
 
 
 def axes_of(node: Node) -> list[int] | None:

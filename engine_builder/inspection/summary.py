@@ -1,7 +1,7 @@
 """Describes an engine folder without loading it, so no GPU or TensorRT is needed."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from .. import folder
@@ -13,12 +13,10 @@ from ..config import EngineConfig
 from ..errors import BuildError, EngineError
 from ..graph.files import read_graph
 from ..graph.plugin_nodes import op_of
-from ..graph.walk import Graph, Node, present
+from ..graph.walk import Graph, Node, contents, present
 from ..report import report_lines
 from ..runtime.parts import parts_from_graph
 from ..versions import installed_versions
-
-_LISTED = 5
 
 
 def summary_of(path: Path) -> Iterator[str]:
@@ -80,12 +78,6 @@ def _plans(graph: Graph, path: Path) -> Iterator[str]:
             yield f"tensorrt: {step.file}, {step.size:,} bytes{inside}"
         else:
             yield f"{step.kind}: {nodes[-1].op if step.kind == 'plugin' else contents(nodes)}"
-
-
-def contents(nodes: Sequence[Node]) -> str:
-    counts = Counter(node.op for node in nodes).most_common()
-    rest = ", ..." * (len(counts) > _LISTED)
-    return f"{len(nodes)} node{'s' * (len(nodes) != 1)} ({_counted(counts[:_LISTED])}{rest})"
 
 
 def _counted(pairs: Iterable[tuple[str, object]]) -> str:

@@ -16,7 +16,6 @@ from ..check.verify import describe_sizes
 from ..errors import InputError, SerrateError
 from ..graph.dtypes import tensor_from_array
 from ..graph.files import read_graph
-from ..graph.walk import Graph, ancestors, present
 from ..options import parse_shapes
 from ..runtime.assemble import device_name
 from ..runtime.engine import Engine
@@ -24,7 +23,6 @@ from ..runtime.inputs import InputRules
 from ..runtime.packed import PackedRunner
 from ..runtime.parts import parts_from_graph
 from ..runtime.whole import WholeRunner
-from .summary import contents
 
 # Kernels compile in the first run, and a shape gets its CUDA graph in the second.
 _WARM_UPS = 3
@@ -99,16 +97,6 @@ def _timed(function: Callable[..., Any], device: torch.device, times: list[float
     return timed
 
 
-def _label(step: Step, graph: Graph) -> str:
-    """A session bears its last node's name, which would charge its products to a Reshape."""
-    if not step.label.endswith(" more"):
-        return step.label
-    outputs = [t for node in graph.nodes for t in present(node.outputs) if t.name in step.outputs]
-    made = {id(node) for node in ancestors(outputs, lambda tensor: tensor.name in step.inputs)}
-    nodes = [node for node in graph.nodes if id(node) in made]
-    return contents(nodes) if nodes else step.label
-
-
 def _with_timed_steps(engine: Engine) -> tuple[Engine, Sequence[tuple[str, list[float]]]]:
     """A second engine on the same steps and weights, with no CUDA graph to hide them."""
     steps: list[tuple[str, list[float]]] = []
@@ -116,7 +104,7 @@ def _with_timed_steps(engine: Engine) -> tuple[Engine, Sequence[tuple[str, list[
     parts = parts_from_graph(graph)
 
     def timed(step: Step) -> Step:
-        steps.append((_label(step, graph), times := []))
+        steps.append((step.summary or step.label, times := []))
         run = _timed(step.run, engine.device, times)
         return replace(step, run=run, uncapturable="is being timed", fork=None)
 
