@@ -10,6 +10,7 @@ import numpy as np
 import sympy
 
 from .dims import Dim, from_values, plain, symbols_in
+from .target_shapes import reshaped, resized
 from .walk import ELEMENTWISE, Node, Tensor, is_constant, present
 
 Elements = Callable[[Tensor], list[Dim] | None]
@@ -29,6 +30,10 @@ def corrected_shapes(node: Node, elements: Elements) -> list[Shape | None]:
         return given
     if node.op == "Split" and present(node.inputs[1:]):
         return _split(node, elements)
+    if node.op == "Reshape" and len(node.inputs) == 2:
+        return [reshaped(node, elements(node.inputs[1]))]
+    if node.op == "Resize":
+        return [resized(node)]
     if node.op in _POOLS and node.attrs.get("ceil_mode"):
         return [shape and _pooled(node, shape) for shape in given]
     return [_first_shape(node, elements), *given[1:]]
