@@ -127,7 +127,8 @@ def _draw(
         fit = all(sizes[dim] >= shape[0] for dim in row_dims(config))
         values = (np.arange(shape[0]) % 2 == 1) & fit
     elif bounds["index"]:
-        end = np.minimum(np.min(bounds["index"], axis=0), np.iinfo(dtype).max).squeeze()
+        most = min(np.iinfo(dtype).max, np.iinfo(np.int64).max)
+        end = np.minimum(np.min(bounds["index"], axis=0), most).squeeze()
         values = random.integers(0, end, shape)
         if padding:
             values = np.where(values == padding.value, (values + 1) % end, values)

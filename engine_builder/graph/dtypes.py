@@ -13,8 +13,10 @@ INT32, INT64, BOOL = np.dtype(np.int32), np.dtype(np.int64), np.dtype(np.bool_)
 PRECISIONS = {"fp32": FP32, "fp16": FP16, "bf16": BF16}
 NARROW = (FP16, BF16)
 FLOATS = (FP32, *NARROW)
+# PyTorch stores and converts these, but has few kernels for them.
+_WIDE_UNSIGNED = (np.dtype(np.uint16), np.dtype(np.uint32), np.dtype(np.uint64))
 
-_NAMES = "float64 float32 float16 bfloat16 int64 int32 int16 int8 uint8 bool"
+_NAMES = "float64 float32 float16 bfloat16 int64 int32 int16 int8 uint64 uint32 uint16 uint8 bool"
 TORCH_FROM_NUMPY: dict[np.dtype, torch.dtype] = {
     np.dtype(name): getattr(torch, name) for name in _NAMES.split()
 }
@@ -23,6 +25,10 @@ NUMPY_FROM_TORCH = {value: key for key, value in TORCH_FROM_NUMPY.items()}
 
 def is_float(dtype: Any) -> bool:
     return dtype is not None and (dtype in FLOATS or dtype == np.float64)
+
+
+def is_wide_unsigned(dtype: Any) -> bool:
+    return dtype is not None and dtype in _WIDE_UNSIGNED
 
 
 def numpy_from_onnx(code: int) -> np.dtype:
@@ -37,9 +43,15 @@ def tensor_from_array(array: np.ndarray) -> torch.Tensor:
     """Shares memory where PyTorch can."""
     if not (array.flags.c_contiguous and array.flags.writeable and array.flags.aligned):
         array = array.copy()
+    return tensor_on(array)
+
+
+def tensor_on(array: np.ndarray) -> torch.Tensor:
+    """`torch.from_numpy`, for every type that an engine holds."""
     if array.dtype == BF16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array)
+    # ONNX Runtime spells uint64 as `unsigned long long`, which PyTorch does not know.
+    return torch.from_numpy(array.view(np.uint64) if array.dtype.char == "Q" else array)
 
 
 def array_from_tensor(tensor: torch.Tensor) -> np.ndarray:
@@ -55,8 +67,8 @@ def contiguous(array: np.ndarray) -> np.ndarray:
         return np.asarray(array, order="C")
     with warnings.catch_warnings(action="ignore"):
         # It is only read, so it need not be writable.
-        view = torch.from_numpy(array.view(np.int16) if array.dtype == BF16 else array)
-    return view.contiguous().numpy().view(array.dtype)
+        view = tensor_on(array)
+    return array_from_tensor(view.contiguous())
 
 
 def converted(array: np.ndarray, dtype: np.dtype) -> np.ndarray:

@@ -128,7 +128,8 @@ def _input_rule(graph: Graph, offsets: Tensor, rows: Dim | None) -> ValueRule | 
 def _input_behind(tensor: Tensor) -> Tensor | None:
     source = origin(tensor)
     is_input = not is_constant(source) and producer(source) is None
-    return source if is_input and source.dtype.kind in "iu" else None
+    # PyTorch cannot compare the wider unsigned types, so those are checked after their Cast.
+    return source if is_input and (source.dtype.kind == "i" or source.dtype == "uint8") else None
 
 
 def _summed(offsets: Tensor) -> Tensor | None:

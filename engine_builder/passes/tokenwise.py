@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..graph.dims import Dim, is_static, plain
-from ..graph.dtypes import BOOL, INT64, is_float
+from ..graph.dtypes import BOOL, INT64, is_float, is_wide_unsigned
 from ..graph.edit import Editor, set_input
 from ..graph.walk import ELEMENTWISE, RESHAPES, Node, Tensor, axes_of, is_constant, present
 
@@ -49,6 +49,9 @@ class TokenLayout:
             return None
         # Whole numbers may be indices, which the runtime checks on padded tensors.
         if not all(is_float(tensor.dtype) or tensor.dtype == BOOL for tensor in outputs):
+            return None
+        # PyTorch cannot pack these.
+        if any(is_wide_unsigned(tensor.dtype) for tensor in node.inputs):
             return None
         first, lead = node.inputs[0], self.leading(outputs[0])
         rank = len(outputs[0].shape)

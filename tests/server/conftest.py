@@ -4,7 +4,7 @@ import pytest
 from serving import engine_from_text, serving
 from text_models import tiny_onnx
 
-INTEGERS = (np.uint8, np.int8, np.int16, np.int32, np.int64)
+INTEGERS = (np.uint8, np.uint16, np.uint32, np.uint64, np.int8, np.int16, np.int32, np.int64)
 FLOATS = (np.float16, ml_dtypes.bfloat16, np.float32, np.float64)
 DTYPES = [np.dtype(kind) for kind in (bool, *INTEGERS, *FLOATS)]
 

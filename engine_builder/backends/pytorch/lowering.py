@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 
 from ...errors import BackendError
@@ -37,7 +36,6 @@ from .sparse_linears import may_be_column_major, with_column_major
 from .table import OPERATORS, function_from_node, given_inputs
 from .weights import Weights, view_of
 
-_HELD = {*TORCH_FROM_NUMPY, *map(np.dtype, ("uint16", "uint32", "uint64"))}
 _CONTAINERS = (
     "SequenceConstruct",
     "SequenceEmpty",
@@ -199,8 +197,8 @@ def _foreign_values(graph: Graph) -> set[str]:
     foreign: set[str] = set()
     for node in graph.nodes:
         made = present(node.outputs)
-        types = [tensor.dtype for tensor in made if tensor.dtype is not None]
-        if node.op in _CONTAINERS or gives_containers(node) or any(t not in _HELD for t in types):
+        held = all(tensor.dtype is None or tensor.dtype in TORCH_FROM_NUMPY for tensor in made)
+        if node.op in _CONTAINERS or gives_containers(node) or not held:
             foreign.update(names(made))
     for name in foreign.intersection(names(graph.outputs)):
         raise BackendError(

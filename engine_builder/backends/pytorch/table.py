@@ -13,8 +13,9 @@ from typing import Any, TypeVar
 
 import torch
 
-from ...graph.dtypes import TORCH_FROM_NUMPY, is_float
+from ...graph.dtypes import TORCH_FROM_NUMPY, is_float, is_wide_unsigned
 from ...graph.walk import Node, is_constant, present
+from .unsigned import on_signed
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -68,7 +69,8 @@ def function_from_node(node: Node, opset: int, device: torch.device) -> Callable
         entry.signature.bind(*given_inputs(node), **keywords)
     except TypeError:
         return None
-    return partial(entry.function, **keywords)
+    function = partial(entry.function, **keywords)
+    return on_signed(node, function) if any(map(is_wide_unsigned, types)) else function
 
 
 def given_inputs(node: Node) -> list[Any]:

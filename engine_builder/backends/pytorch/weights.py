@@ -5,7 +5,7 @@ import warnings
 import numpy as np
 import torch
 
-from ...graph.dtypes import BF16
+from ...graph.dtypes import tensor_on
 from ...graph.walk import Tensor
 
 
@@ -16,9 +16,7 @@ def view_of(array: np.ndarray) -> torch.Tensor:
     with warnings.catch_warnings():
         # No step writes to a constant.
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-        if array.dtype == BF16:
-            return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-        return torch.from_numpy(array)
+        return tensor_on(array)
 
 
 class Weights:
