@@ -13,6 +13,7 @@ import torch
 from . import folder
 from .backends.pytorch.sparse_linears import choices_noted
 from .check.cases import Case, write_cases
+from .check.conversion import verify_conversion
 from .check.draw import sizes_of
 from .check.drift import drift_notes
 from .check.merging import find_merging
@@ -85,7 +86,7 @@ def build_file(
     source = read_source(model) if module is None else source_from_module(module, chosen)
     target = model.with_suffix(".engine") if output is None else Path(output)
     with folder.staged_folder(target) as staging:
-        config, cases = _write_graph(source, chosen, backends, staging, module)
+        config, cases = _write_graph(model, source, chosen, backends, staging, module)
         del source, module
         for backend, following in zip(backends, [*backends[1:], None], strict=True):
             try:
@@ -129,6 +130,7 @@ def _backends(asked: str) -> list[str]:
 
 
 def _write_graph(
+    model: Path,
     source: Graph,
     options: BuildOptions,
     backends: Sequence[str],
@@ -149,6 +151,9 @@ def _write_graph(
         precision = "fp32"
     annotate_shapes(source)
     cases, peaks = _run_source(source, rewritten, options, precision, module)
+    if module is None:
+        checked = [] if options.no_check else cases
+        config.notes += verify_conversion(model, source if unpruned is None else unpruned, checked)
     if not options.no_check:
         logger.info("measuring PyTorch's own error in %s", precision)
         device = choose_device("onnxruntime" if backends == ["onnxruntime"] else "torch")

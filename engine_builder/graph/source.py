@@ -15,6 +15,7 @@ from .dims import symbol
 from .dtypes import FP32, INT64, TORCH_FROM_NUMPY
 from .edit import Editor, redirect, tidy
 from .files import graph_from_model, model_from_file
+from .old_opsets import raised
 from .runtime_limits import runtime_operators
 from .walk import (
     Graph,
@@ -28,20 +29,20 @@ from .walk import (
     variables,
 )
 
-OLDEST_OPSET = 11
 # What exporters call a dimension that the user did not name.
 _UNNAMED = re.compile(r"|.*_dynamic_axes_\d+|[su]\d+|unk__\d+")
 _SHAPED_LIKE_IDS = ("attention_mask", "token_type_ids", "position_ids")
 
 
-def read_source(path: Path) -> Graph:
+def read_source(path: Path, as_written: bool = False) -> Graph:
     """The graph with named nodes, symbolic input dimensions and no other shapes.
 
     Each output comes from an Identity of its own, so a pass can replace any other tensor freely.
+    With `as_written` an old opset is not raised, and only ONNX Runtime can take the graph.
     """
     model = model_from_file(path)
     try:
-        graph = graph_from_model(model, path.parent)
+        graph = graph_from_model(model if as_written else raised(model), path.parent)
     except BuildError:
         raise
     except Exception as error:
@@ -50,11 +51,6 @@ def read_source(path: Path) -> Graph:
         raise BuildError(
             f"the model has opset {graph.opset} but the installed onnx ends at {newest}; upgrade "
             "onnx, or export the model with an older opset"
-        )
-    if graph.opset < OLDEST_OPSET:
-        raise BuildError(
-            f"the model has opset {graph.opset} but the oldest supported is {OLDEST_OPSET}; "
-            "export it again with a newer one"
         )
     tidy(graph)
     editor = Editor(graph)

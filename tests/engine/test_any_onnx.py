@@ -53,10 +53,9 @@ def test_every_opset(tmp_path):
         assert engine.run({"x": np.ones((1, 2), np.float32)})["y"].tolist() == [[7, 0]], opset
 
 
-@pytest.mark.parametrize(("opset", "message"), [(10, "oldest"), (NEWEST + 1, "upgrade onnx")])
-def test_an_opset_out_of_range(tmp_path, opset, message):
-    with pytest.raises(BuildError, match=message):
-        build_engine(write_model(tmp_path, LAYER, opset=opset))
+def test_an_opset_past_the_newest(tmp_path):
+    with pytest.raises(BuildError, match="upgrade onnx"):
+        build_engine(write_model(tmp_path, LAYER, opset=NEWEST + 1))
 
 
 def test_local_functions_that_call_each_other(tmp_path):
