@@ -1,6 +1,8 @@
 """ONNX's published node cases, each built into an engine and run.
 
-`python tests/node_cases.py` runs them all on the torch backend and prints the counts.
+`python tests/node_cases.py` runs them all on the torch backend and prints the table of
+docs/models.md. It fails if an answer is wrong, or a case of a claimed operator does not pass.
+Arguments choose cases by the beginnings of their names.
 """
 
 import sys
@@ -12,12 +14,26 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime
 import torch
 from onnx.backend.test.case.node import collect_testcases
 
 from serrate.engine_builder import SerrateError, build_engine, load_engine
+from serrate.engine_builder.backends.pytorch.table import OPERATORS
 from serrate.engine_builder.graph.dtypes import NARROW, TORCH_FROM_NUMPY
 
+# Each has published cases that are refused, or that cannot be compared.
+PARTLY_SUPPORTED = {"Cast", "CastLike", "Dropout", "Equal", "Identity"}
+CLAIMED = OPERATORS.keys() - PARTLY_SUPPORTED
+ROWS = {
+    "passed": "Right",
+    "passed with a fallback": "Right, with a node in ONNX Runtime",
+    "random": "Random, so only run",
+    "type": "Refused: the type of an input or output",
+    "opset": "Refused: an old opset that onnx cannot convert",
+    "refused": "Refused: an operator that nothing here runs in that form, or no inputs",
+    "FAILED": "Wrong, or an unexpected error",
+}
 # Their published answers come from NumPy's generator.
 RANDOM = ("test_bernoulli", "test_training_dropout")
 # Their answers are zero, or nearly, where the sum of larger terms is rounded.
@@ -28,6 +44,12 @@ NOISE = {"test_dft": 5e-4, "test_stft": 5e-4, "test_logsoftmax_small_log_probabi
 def published():
     with warnings.catch_warnings(action="ignore"):
         return collect_testcases(None)
+
+
+def operator_of(case):
+    """None for a case of several nodes, such as an operator's definition spelled out."""
+    first, *rest = case.model.graph.node
+    return None if rest or first.domain else first.op_type
 
 
 def as_array(value):
@@ -69,8 +91,14 @@ def engine_outcome(case, folder, backend="torch"):
     return "passed with a fallback" if fell_back else "passed", ""
 
 
+def row_of(outcome, cause):
+    if "must be a tensor" in cause and outcome == "refused":
+        return "type"
+    return "opset" if "onnx cannot convert it" in cause and outcome == "refused" else outcome
+
+
 def main(prefixes):
-    counts = Counter()
+    every, claimed, partly, broken = Counter(), Counter(), Counter(), []
     with tempfile.TemporaryDirectory() as folder:
         for case in published():
             if not case.name.startswith(prefixes or ""):
@@ -79,10 +107,23 @@ def main(prefixes):
                 outcome, cause = engine_outcome(case, Path(folder))
             except Exception as error:
                 outcome, cause = "FAILED", " ".join(repr(error).split())[:400]
-            counts[outcome] += 1
             print(case.name, outcome, cause, sep="\t", flush=True)
-    print(f"onnx {onnx.__version__}: {counts.total()} cases", dict(counts))
-    return counts["FAILED"] > 0
+            row, name = row_of(outcome, cause), operator_of(case)
+            every[row] += 1
+            claimed[row] += name in CLAIMED
+            if name in PARTLY_SUPPORTED:
+                partly[name] += 1
+                partly[name, "passed"] += outcome.startswith("passed")
+            if outcome == "FAILED" or (name in CLAIMED and not outcome.startswith("passed")):
+                broken.append(case.name)
+    print(f"\nonnx {onnx.__version__}, ONNX Runtime {onnxruntime.__version__}")
+    print(f"| Outcome | All {every.total():,} cases ", end="")
+    print(f"| The {claimed.total():,} cases of the {len(CLAIMED)} claimed operators |")
+    for row, label in ROWS.items():
+        print(f"| {label} | {every[row]:,} | {claimed[row]:,} |")
+    for name in sorted(PARTLY_SUPPORTED):
+        print(f"| `{name}` | {partly[name, 'passed']} of {partly[name]} |")
+    return f"these must pass: {', '.join(broken)}" if broken else 0
 
 
 if __name__ == "__main__":
