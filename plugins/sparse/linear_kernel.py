@@ -15,9 +15,12 @@ from triton import knobs
 from ..launcher import cdiv, launch_kernel
 from .groups_kernel import aligned, expanded
 
-# A warp has 16 of the weight's rows. K is split until there are about so many programs.
-# At 16 x 8192 x 8192 on an H200, a fourth stage takes 41 us to 52.
-BLOCK_N, BLOCK_K, STAGES, PROGRAMS = 64, 128, 3, 512
+# A warp has 16 of the weight's rows.
+BLOCK_N, STAGES = 64, 3
+# A block of K, and about how many programs K is split for. The first reads whole sectors of the
+# metadata, which took 16 x 8192 x 8192 from 41 us to 36 on an H200. For a block of more than 16
+# rows it would need over 99 KiB of shared memory.
+FEW_ROWS, MORE_ROWS = (256, 256), (128, 512)
 _SUM_BLOCK = 256
 # Byte permutes expand a group in half the instructions of shifts. The interpreter has none.
 PERMUTE = not knobs.runtime.interpret
@@ -71,27 +74,41 @@ def _as_operand(cells, dtype: tl.constexpr):
     return tl.reshape(cells, (ROWS, 64)).to(dtype, bitcast=True)
 
 
-@triton.jit(do_not_specialize=["rows", "columns", "stretches", "share"])
+@triton.jit
+def _words_of_step(words, STEP: tl.constexpr):
+    """[rows, 2] from [rows, 2, steps]."""
+    STEPS: tl.constexpr = words.shape[2]
+    if STEPS == 2:
+        return tl.split(words)[STEP]
+    else:
+        halves = tl.split(tl.reshape(words, (words.shape[0], 2, STEPS // 2, 2)))
+        return _words_of_step(halves[STEP % 2], STEP // 2)
+
+
+@triton.jit(do_not_specialize=["rows", "columns", "share"])
 def product_kernel(
     partials_ptr, x_ptr, values_ptr, meta_ptr, rows, columns, stretches, share,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PERMUTE: tl.constexpr,
 ):  # fmt: skip
-    """K is counted in stretches of 32, of which each part has `share`."""
+    """K is counted in stretches of 32, and each part has `share` blocks of them."""
+    BLOCK: tl.constexpr = BLOCK_K // 32
     first, part, n = tl.program_id(0) * BLOCK_N, tl.program_id(1), tl.arange(0, BLOCK_N)
     m, k = tl.program_id(2) * BLOCK_M + tl.arange(0, BLOCK_M), tl.arange(0, 64)
     # The column of the weight at each place of `_as_operand`, and below, the row.
     k = tl.max_contiguous(tl.multiple_of(k // 2 % 4 * 16 + k // 8 * 2 + k % 2, 2), 2)
     starts = tl.minimum(first + n, columns - 1).to(tl.int64)[:, None] * stretches
-    word, pair = tl.arange(0, 2)[None, :], tl.arange(0, 16)[None, :]
+    word, pair = tl.arange(0, BLOCK)[None, :], tl.arange(0, 16)[None, :]
     x_ptr += tl.minimum(m, rows - 1).to(tl.int64)[:, None] * stretches * 32 + k[None, :]
     total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
-    for block in range(part * share, tl.minimum((part + 1) * share, stretches), BLOCK_K // 32):
-        for step in tl.static_range(0, BLOCK_K // 32, 2):
-            at = block + step
+    for block in range(part * share, tl.minimum((part + 1) * share, tl.cdiv(stretches, BLOCK))):
+        at = block * BLOCK
+        words = tl.load(meta_ptr + starts + word + at, word + at < stretches, 0)
+        words = tl.permute(tl.reshape(words, (BLOCK_N, BLOCK // 2, 2)), (0, 2, 1))
+        for step in tl.static_range(BLOCK // 2):
+            at = block * BLOCK + 2 * step
             pairs = tl.load(values_ptr + 8 * starts + pair + 8 * at, pair < 8 * (stretches - at), 0)
-            words = tl.load(meta_ptr + starts + word + at, word < stretches - at, 0)
             x = tl.load(x_ptr + 32 * at, tl.arange(0, 64)[None, :] // 4 % 2 < stretches - at, 0.0)
-            cells = _cells(tl.reshape(pairs, (BLOCK_N, 2, 8)), words, PERMUTE)
+            cells = _cells(tl.reshape(pairs, (BLOCK_N, 2, 8)), _words_of_step(words, step), PERMUTE)
             total = tl.dot(_as_operand(cells, x.dtype), x.T, total)
     n = first + n // 8 % 2 * (BLOCK_N // 2) + n // 16 * 8 + n % 8
     places = (part * rows + m).to(tl.int64)[None, :] * columns + n[:, None]
@@ -125,16 +142,17 @@ def launch_product(
     (rows, depth), (columns, stretches) = x.shape, meta.shape
     if depth % 32:
         x = functional.pad(x, (0, -depth % 32))
-    tiles, step = cdiv(columns, BLOCK_N), BLOCK_K // 32
-    wanted = min(max(PROGRAMS // max(tiles, 1), 1), len(partials))
-    share = max(cdiv(stretches, wanted * step), 1) * step
-    parts = cdiv(stretches, share)
+    block_k, programs = FEW_ROWS if block_m == 16 else MORE_ROWS
+    tiles, blocks = cdiv(columns, BLOCK_N), cdiv(32 * stretches, block_k)
+    wanted = min(max(programs // max(tiles, 1), 1), len(partials))
+    share = max(cdiv(blocks, wanted), 1)
+    parts = cdiv(blocks, share)
     launch_kernel(
         product_kernel,
         (tiles, parts, cdiv(rows, block_m)),
         (partials, aligned(x, x.dtype), aligned(values, torch.int32), aligned(meta, torch.int32)),
         (rows, columns, stretches, share),
-        (block_m, BLOCK_N, BLOCK_K, PERMUTE),
+        (block_m, BLOCK_N, block_k, PERMUTE),
         num_warps=BLOCK_N // 16,
         num_stages=STAGES,
     )

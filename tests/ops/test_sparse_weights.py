@@ -59,6 +59,7 @@ def test_a_weight_that_is_not_2_4_raises_on_the_cpu_and_is_pruned_by_the_kernel(
     ("lead", "width", "depth", "has_bias"),
     [
         ((), 70, 288, True),
+        ((3,), 20, 1024, False),
         ((2, 9), 5, 37, False),
         ((3, 11), 24, 100, True),
         ((40,), 16, 64, False),
@@ -75,8 +76,9 @@ def test_linear_matches_the_dense_product(run, lead, width, depth, has_bias):
 
 
 @pytest.mark.gpu
-def test_linear_at_a_size_that_keeps_the_pipeline_full():
-    x, weight = floats(16, 8192 + 96).cuda(), ops.sparse_prune(floats(4100, 8192 + 96).cuda())
+@pytest.mark.parametrize("depth", [8192, 8192 + 96])
+def test_linear_at_a_size_that_keeps_the_pipeline_full(depth):
+    x, weight = floats(16, depth).cuda(), ops.sparse_prune(floats(4100, depth).cuda())
     found = ops.sparse_linear(x, *ops.sparse_pack(weight))
     assert_as_accurate(found, x @ weight.T, x.double() @ weight.T.double())
 
