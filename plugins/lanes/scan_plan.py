@@ -10,7 +10,7 @@ from ..op import Spec
 # Each is: a tile's lanes; warps; the tiles that read each other's totals, at least one for each
 # thread, or warps could disagree; and a cap on registers, so that programs share a multiprocessor.
 # On an H200 at 2^26 lanes, 8 warps took 6% longer for sums, 10% for maxima and 18% for ranks.
-SUMS = (4096, 4, 128, 128)
+SUMS = (4096, 4, 128, 96)
 MAXIMA = (4096, 4, 128, 128)
 RANKS = (4096, 4, 512, 168)
 
