@@ -8,7 +8,7 @@ import asyncio
 import time
 from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 
 from .errors import OverloadedError
@@ -34,7 +34,10 @@ class Batcher:
         together: Callable[[Load, Load], Load | None],
         max_queue_size: int,
         statistics: Statistics,
+        starting: AbstractContextManager[None] | None = None,
     ) -> None:
+        """Each batch is handed to its thread inside `starting`."""
+        self._starting = starting or nullcontext()
         self._runner, self._together = runner, together
         self._max_queue_size, self._statistics = max_queue_size, statistics
         self._queue: dict[_Batch, None] = {}
@@ -111,7 +114,8 @@ class Batcher:
             if self._under_way and self._open.get(batch.key) is batch:
                 return
             self._under_way += 1
-            self._threads.submit(self._work, self._take(batch), loop)
+            with self._starting:
+                self._threads.submit(self._work, self._take(batch), loop)
 
     def _work(self, jobs: list[Job], loop: asyncio.AbstractEventLoop) -> None:
         runs = self._runner(jobs)

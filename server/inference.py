@@ -10,9 +10,10 @@ from .budget import Claim
 from .connection import LOST
 from .deadline import Deadline
 from .errors import status_of
+from .layouts import Layouts
 from .metadata import Signature
 from .offload import SLOW_BYTE, by_size
-from .protocol import JSON_LENGTH_HEADER, InferRequest, body_from_outputs, request_from_body
+from .protocol import JSON_LENGTH_HEADER, InferRequest, body_from_outputs
 from .repository import Repository
 from .work import Answer
 
@@ -52,18 +53,18 @@ async def _infer(
         # Asked for again, because a reload may have come during the upload.
         model = repository.model(name)
         with model:
-            call = await _decode(model.signature, body, headers.get(_JSON_LENGTH))
+            call = await _decode(model.layouts, body, headers.get(_JSON_LENGTH))
             del body
             deadline.shorten(call.timeout)
             answer = await model.infer(call.inputs, claim)
     return await _encode(model.signature, call, answer, headers.get("accept-encoding", ""))
 
 
-async def _decode(signature: Signature, body: bytes, json_length: str | None) -> InferRequest:
+async def _decode(layouts: Layouts, body: bytes, json_length: str | None) -> InferRequest:
     # A header of five characters or fewer announces little JSON.
     mostly_binary = json_length is not None and len(json_length) <= 5
     size = len(body) * (1 if mostly_binary else SLOW_BYTE)
-    return await by_size(size, request_from_body, signature, body, json_length)
+    return await by_size(size, layouts.request, body, json_length)
 
 
 async def _encode(

@@ -16,6 +16,8 @@ from ..engine_builder.text.tokenizer import TextTokenizer
 from .batcher import Batcher
 from .budget import Claim
 from .errors import DeviceLostError
+from .head_start import HeadStart
+from .layouts import Layouts
 from .metadata import signature_from_config
 from .offload import by_size
 from .planner import Planner
@@ -40,12 +42,16 @@ class Model:
     ) -> None:
         self.engine, self.tokenizer = _load_whole(folder, settings.device)
         self.signature = signature_from_config(name, self.engine.config)
+        self.layouts = Layouts(self.signature)
         self._planner = Planner(self.engine.config)
         # On a GPU, `run` lets the next caller in while it waits for its own results.
-        runner = Runner(
-            self._run, self._planner.merger, 2 if self.engine.device.type == "cuda" else 1
+        on_gpu = self.engine.device.type == "cuda"
+        runner = Runner(self._run, self._planner.merger, 2 if on_gpu else 1)
+        head_start = HeadStart() if on_gpu else None
+        self._launched = head_start.launched if head_start else None
+        self.batcher = Batcher(
+            runner, self._planner.together, settings.max_queue_size, statistics, head_start
         )
-        self.batcher = Batcher(runner, self._planner.together, settings.max_queue_size, statistics)
         self._statistics, self._on_device_lost = statistics, on_device_lost
         self._holders = 0
 
@@ -80,7 +86,7 @@ class Model:
 
     def _run(self, inputs: Arrays) -> Arrays:
         try:
-            return self.engine.run(inputs)
+            return self.engine.run(inputs, launched=self._launched)
         except (InputError, MemoryError):
             raise
         except Exception as error:

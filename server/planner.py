@@ -14,6 +14,7 @@ from .work import Arrays, Load, Piece, Plan
 # An engine that skips padding still holds it, and returns it in a per-token output. So merging may
 # add this many times the token limit.
 _ADDED_PADDING = 2
+_MOST_SHAPES = 4096
 
 
 class Planner:
@@ -26,9 +27,15 @@ class Planner:
         self._first_axes = {i.name: i.shape[0] for i in config.inputs if i.shape}
         self._most = [(dim, span.max) for dim, span in config.limits.dims.items()]
         self._padding = config.padding if config.limits.counts_packed_tokens else None
+        # The inputs' names and shapes -> a piece that had them, less its values.
+        self._by_shapes: dict[tuple, Piece] = {}
 
     def plan(self, inputs: Arrays) -> Plan:
         """Raises `InputError` for a request that the engine would refuse, whole or cut."""
+        shapes = (*inputs, *[array.shape for array in inputs.values()])
+        if known := self._by_shapes.get(shapes):
+            self._screen.check_values(inputs, known.load.sizes)
+            return Plan([Piece(inputs, self._trimmed(inputs, known.load), known.key)])
         try:
             sizes, refusal = self._screen.sizes(inputs), None
         except InputError as error:
@@ -36,6 +43,8 @@ class Planner:
                 raise
             sizes, refusal = self._screen.sizes_of_any_batch(inputs), str(error)
         self._screen.check_values(inputs, sizes)
+        if refusal is None:
+            self._remember(shapes, sizes)
         whole = self._piece(inputs, sizes)
         if refusal is None and self._fits(whole.load):
             return Plan([whole])
@@ -60,15 +69,28 @@ class Planner:
         return load if self._fits(load) and self._area(sizes) - load.area <= allowed else None
 
     def _piece(self, inputs: Arrays, sizes: dict[str, int]) -> Piece:
+        _, load, key = self._untrimmed(sizes)
+        return Piece(inputs, self._trimmed(inputs, load), key)
+
+    def _remember(self, shapes: tuple, sizes: dict[str, int]) -> None:
+        """Only shapes that fit in one run whatever their mask holds."""
+        if self._fits((piece := self._untrimmed(sizes)).load):
+            if len(self._by_shapes) >= _MOST_SHAPES:
+                self._by_shapes.clear()
+            self._by_shapes[shapes] = piece
+
+    def _untrimmed(self, sizes: dict[str, int]) -> Piece:
         tokens = area = self._area(sizes)
-        if self._padding:
-            if self._padding.value in inputs[self._padding.input][:, -1].tolist():
-                tokens = sum(self._lengths(inputs).tolist())
-        elif self._rows:
+        if self._rows and not self._padding:
             tokens = sum(sizes[dim] for dim in self._rows)
         sequences = self.merger.sequences(sizes) if self._has_sequences else None
         key = self.merger.key(sizes) if self._merges else None
-        return Piece(inputs, Load(sizes, sequences or 1, tokens, area), key)
+        return Piece({}, Load(sizes, sequences or 1, tokens, area), key)
+
+    def _trimmed(self, inputs: Arrays, load: Load) -> Load:
+        if self._padding and self._padding.value in inputs[self._padding.input][:, -1].tolist():
+            return Load(load.sizes, load.sequences, sum(self._lengths(inputs).tolist()), load.area)
+        return load
 
     def _fits(self, load: Load) -> bool:
         sizes, most = load.sizes, self._limits.max_num_tokens

@@ -17,7 +17,7 @@ from serrate.server.cli import main
 folder, real_run = Path(sys.argv.pop(1)), Engine.run
 
 
-def run(engine, inputs):
+def run(engine, inputs, **options):
     with open(folder / "runs", "a") as file:
         print(*next(iter(inputs.values()))[:8, 0].tolist(), file=file)
     while (folder / "hold").exists():
@@ -27,7 +27,7 @@ def run(engine, inputs):
             model.lasting_fault = lambda device: "device-side assert triggered"
             raise RuntimeError("CUDA error: device-side assert triggered")
         torch.zeros(1, device=engine.device)[torch.tensor([9], device=engine.device)]
-    return real_run(engine, inputs)
+    return real_run(engine, inputs, **options)
 
 
 Engine.run = run

@@ -1,7 +1,7 @@
 """A loaded engine."""
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -42,13 +42,17 @@ class Engine:
         self._lock = threading.Lock()
         self._finished = torch.Event(device) if device.type == "cuda" else None
 
-    def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    def run(
+        self, inputs: Mapping[str, Any], *, launched: Callable[[], None] | None = None
+    ) -> dict[str, Any]:
         """One forward pass. NumPy arrays give arrays; tensors give tensors on their device.
 
-        Raises `InputError` for invalid inputs, and the engine stays usable.
+        Raises `InputError` for invalid inputs, and the engine stays usable. `launched` is called,
+        once or twice, when the device has been given the work and before the wait for its results.
         """
         tensors = self._rules.tensors(inputs)
-        checks = ValueChecks(self.config.value_rules, sizes := self._sizes(tensors), self._spare)
+        sizes = self._sizes(tensors)
+        checks = ValueChecks(self.config.value_rules, sizes, self._spare, launched)
         checks.start(tensors)
         with self._lock:
             elsewhere = self._finished and torch.cuda.current_device() != self.device.index

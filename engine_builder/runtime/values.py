@@ -1,6 +1,6 @@
 """Checks that indices, masks and offsets hold values that the model can take."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,11 +22,16 @@ class ValueChecks:
     """
 
     def __init__(
-        self, rules: Sequence[ValueRule], sizes: Mapping[str, int], spare: Spare | None = None
+        self,
+        rules: Sequence[ValueRule],
+        sizes: Mapping[str, int],
+        spare: Spare | None = None,
+        before_waiting: Callable[[], None] | None = None,
     ) -> None:
         """`spare` keeps pinned memory from one run to the next. Threads may share it."""
         self._rules, self._waiting, self._sizes = rules, rules, sizes
         self._spare: Spare = {} if spare is None else spare
+        self._before_waiting = before_waiting
         self._copies: dict[str, HostCopy] = {}
         self._begun: list[ValueRule] = []
         self._events: list[Any] = []
@@ -52,6 +57,8 @@ class ValueChecks:
 
     def catch_up(self) -> None:
         """Judge the checks that have begun. It costs nothing while the GPU has other work."""
+        if self._before_waiting is not None:
+            self._before_waiting()
         while self._events:
             self._events.pop().synchronize()
         self._judge()

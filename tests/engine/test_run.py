@@ -35,6 +35,15 @@ def test_arrays_give_arrays_and_tensors_give_tensors(engine, model):
     assert not array[batch["attention_mask"] == 0].any()
 
 
+def test_a_caller_hears_of_a_launch_but_not_of_a_refusal(engine):
+    batch, heard = padded_batch([9, 5]), []
+    with pytest.raises(InputError):
+        engine.run({"input_ids": batch["input_ids"]}, launched=lambda: heard.append(True))
+    assert not heard
+    found = engine.run(batch, launched=lambda: heard.append(True))[OUTPUT]
+    assert heard and np.array_equal(found, engine.run(batch)[OUTPUT])
+
+
 def test_views_and_read_only_arrays(engine):
     batch = padded_batch([9, 5])
     awkward = {name: np.asfortranarray(value[::-1])[::-1] for name, value in batch.items()}

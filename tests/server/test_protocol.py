@@ -5,7 +5,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from serving import JSON_LENGTH, binary_outputs, json_request, tensor
+from serving import (
+    JSON_LENGTH,
+    assert_error,
+    binary_outputs,
+    binary_request,
+    framed,
+    json_request,
+    tensor,
+)
 
 from serrate.server.bodies import reply_encoding
 
@@ -122,3 +130,19 @@ def test_pipelined_requests_are_answered_in_order(server):
     assert len(replies) == 302
     found = [np.frombuffer(reply[-4:], np.float32)[0] for reply in replies[1:-1]]
     assert found == list(range(0, 600, 2))
+
+
+def test_a_repeated_json_brings_its_own_values_and_is_checked_again(server):
+    for scale in (1, 2, 3):
+        assert np.array_equal(server.run("pair", {"x": scale * X})["double_x"], 2 * scale * X)
+    body, headers = binary_request({"x": X}, parameters={"binary_data_output": True})
+    assert_error(server.infer("pair", content=body[:-1], headers=headers), 400, "31 bytes")
+    assert_error(server.infer("pair", content=body + b"0", headers=headers), 400, "ends with 1")
+
+
+def test_a_repeated_request_keeps_its_id_and_the_values_in_its_json(server):
+    with_id = binary_request({"x": X}, id="again")
+    for body, headers in [with_id, framed(json_request({"x": X}), b"")] * 2:
+        reply = server.infer("pair", content=body, headers=headers).json()
+        assert reply.get("id") == ("again" if b"again" in body else None)
+        assert reply["outputs"][0] == tensor("double_x", 2 * X)
