@@ -2,7 +2,7 @@
 
 import resource
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,13 @@ def timed(function: Callable[[], Any], device: str) -> Row:
     milliseconds = max(100, int(1e3 * once * _LEAST_RUNS))
     times: Any = do_bench(function, rep=milliseconds, return_mode="all")
     return quantiles([value / 1e3 for value in times])
+
+
+def in_turns(takes: Mapping[Any, Callable[[], Row]], rounds: int, by: str) -> dict[Any, Row]:
+    """Each one's median round. Taking turns lets the host's slow spells fall on all alike."""
+    taken = [{key: take() for key, take in takes.items()} for _ in range(rounds)]
+    ranked = {key: sorted((rows[key] for rows in taken), key=lambda r: r[by]) for key in takes}
+    return {key: rows[rounds // 2] for key, rows in ranked.items()}
 
 
 def graphed(function: Callable[[], torch.Tensor], device: str) -> Callable[[], torch.Tensor]:

@@ -11,7 +11,7 @@ import torch
 from serrate import engine_builder  # pyright: ignore[reportMissingImports]
 
 from .job import Bench, Row
-from .measure import agreement, relative_error, timed
+from .measure import agreement, in_turns, relative_error, timed
 from .server_overhead import doubles, trivial
 from .server_process import Arrays, Server, serrate_server
 from .server_traffic import Texts, Users
@@ -63,11 +63,13 @@ def _own_runs(bench: Bench, traffic: Traffic, engine: Any) -> dict[int, Any]:
 def _measured(server: Server, model: str, *arguments: Any) -> Row:
     before = server.counts(model)
     row = load(server, *arguments)
+    if failed := row["refused"] + row["lost"]:
+        raise RuntimeError(f"{failed} requests to {model!r} were refused or lost")
     requests, runs = (server.counts(model) - before).tolist()
     return row | {"requests_a_run": round(requests / max(runs, 1), 1)}
 
 
-def under_load(bench: Bench, traffic: Traffic, seconds: int) -> None:
+def under_load(bench: Bench, traffic: Traffic, rounds: int, seconds: int) -> None:
     require_wrk()
     name, folder = traffic.name, _folder(bench, traffic)
     trivial_engine, trivial_requests = trivial(folder)
@@ -95,8 +97,7 @@ def under_load(bench: Bench, traffic: Traffic, seconds: int) -> None:
                 warm_up.result()
 
         def record(workload: str, stage: str, row: Row, check: Row) -> None:
-            agrees = check["agrees"] and not row["refused"] + row["lost"]
-            row = {**row, **check, "agrees": agrees}
+            row = row | check
             bench.record(model=name, workload=workload, contender="serrate", stage=stage, **row)
 
         with bench.alone():
@@ -104,10 +105,13 @@ def under_load(bench: Bench, traffic: Traffic, seconds: int) -> None:
                 micros = timed(call, bench.device)["median_us"]
                 rate = round(tokens / micros * 1e6)
                 bench.record(model=name, stage="engine", tokens=tokens, tokens_per_second=rate)
-            row = _measured(server, "trivial", trivial_requests, _MANY, seconds)
-            record("trivial", "full", row, {"agrees": doubles(server)})
+            takes = {0: partial(_measured, server, "trivial", trivial_requests, _MANY, seconds)}
             for size, file in files.items():
-                full = _measured(server, name, file, _CONNECTIONS[size], seconds)
+                takes[size] = partial(_measured, server, name, file, _CONNECTIONS[size], seconds)
+            rows = in_turns(takes, rounds, "per_second")
+            record("trivial", "full", rows[0], {"agrees": doubles(server)})
+            for size, file in files.items():
+                full = rows[size]
                 rate = round(full["per_second"] * size * float(traffic.tokens.mean()))
                 record(str(size), "full", full | {"tokens_per_second": rate}, checks[size])
                 half = _measured(server, name, file, _MANY, seconds, full["per_second"] / 2)

@@ -9,9 +9,11 @@ from serrate import engine_builder  # pyright: ignore[reportMissingImports]
 
 from .jagged import plugin_ops
 from .job import Bench
-from .measure import agreement, relative_error, timed
+from .measure import agreement, in_turns, relative_error, timed
 from .models import OUTPUT, SIZES, Workload, export_large
 from .reference import model_for, unmasked_output
+
+_ROUNDS = 7
 
 
 def export_pruned(bench: Bench, name: str, workloads: Sequence[Workload]) -> None:
@@ -58,8 +60,10 @@ def run_pruned(bench: Bench, name: str, workloads: Sequence[Workload]) -> None:
         bench.record(stage="choices", seconds=round(bench.clock() - start, 1), notes=notes)
         for workload, (exact, own) in zip(workloads, answers, strict=True):
             inputs = workload.inputs(SIZES[name], bench.device)
-            for sparsity, engine in engines.items():
-                call = partial(engine.run, inputs)
+            calls = {sparsity: partial(engine.run, inputs) for sparsity, engine in engines.items()}
+            takes = {key: partial(timed, call, bench.device) for key, call in calls.items()}
+            times = in_turns(takes, _ROUNDS, "median_us")
+            for sparsity, call in calls.items():
                 result = call()[OUTPUT][inputs["attention_mask"].bool()]
                 row = {"workload": workload.name, "contender": f"sparsity {sparsity}"}
-                bench.record(**row, **agreement(result, exact, own), **timed(call, bench.device))
+                bench.record(**row, **agreement(result, exact, own), **times[sparsity])
