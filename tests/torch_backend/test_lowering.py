@@ -148,3 +148,14 @@ def test_a_captured_run_follows_new_inputs(kind, fuse):
         captured.replay()
         torch.testing.assert_close(outputs, program(*inputs))
     assert not torch.equal(outputs[0], before[0])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("form", ["", "<exclusive = 1, reverse = 1>"])
+@pytest.mark.parametrize("kind", ["int64", "float"])
+def test_a_large_running_sum_by_the_lane_op(kind, form):
+    graph = parsed(f"""({kind}[m, n] x) => ({kind}[m, n] y) <int64 axis = {{-1}}> {{
+        y = CumSum{form}(x, axis) }}""")
+    # Whole numbers, so that the order of the additions changes nothing.
+    x = torch.randint(-9, 10, (2**16, 77), generator=torch.Generator().manual_seed(0))
+    agrees_with_onnxruntime(graph, "cuda", x.float() if kind == "float" else x)

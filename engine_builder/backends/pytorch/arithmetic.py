@@ -9,9 +9,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ....plugins.lanes.scans import CUMSUM
 from ...graph.dtypes import TORCH_FROM_NUMPY, numpy_from_onnx
 from .table import operator
 
+# A smaller scan is not worth a kernel that must be compiled.
+_WORTH_A_LANE_SCAN = 2**22
 _UNARY = """Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Expm1 Floor IsNaN Log
     Log1p Neg Reciprocal Relu Round Sigmoid Sin Sinh Sqrt Tan Tanh"""
 _BINARY = {
@@ -162,7 +165,12 @@ operator("ArgMin")(partial(_position, torch.argmin))
 @operator("CumSum", numbers=[1])
 def _cumsum(x: Tensor, axis: Any, exclusive: int = 0, reverse: int = 0) -> Tensor:
     axis = axis[0] if isinstance(axis, list) else axis
-    sums = (x.flip(axis) if reverse else x).cumsum(axis, dtype=x.dtype)
+    terms = x.flip(axis) if reverse else x
+    # PyTorch is quick on a lone row, but on rows of 64 it takes twenty times as long.
+    if x.is_cuda and x.numel() >= _WORTH_A_LANE_SCAN and 0 < axis % x.dim() == x.dim() - 1:
+        (sums,) = CUMSUM.run([terms, None])
+    else:
+        sums = terms.cumsum(axis, dtype=x.dtype)
     if exclusive and x.numel():
         sums = sums.roll(1, axis)
         sums.select(axis, 0).zero_()
