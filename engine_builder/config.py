@@ -41,9 +41,10 @@ class ValueRule:
     """What the values of an input, or of an index that the graph computes, must be."""
 
     tensor: str
-    kind: Literal["index", "mask", "offsets", "lengths", "counts"]
+    kind: Literal["index", "mask", "offsets", "lengths", "counts", "divisor"]
     # index: the size of the indexed axis, or one for each entry of the last axis.
     # offsets, lengths: the number of rows.
+    # divisor: none. Its tensor is true where an integer divisor is 0.
     sizes: list[int | str] = field(default_factory=list)
     # Whether an index may count from the end.
     negative: bool = False

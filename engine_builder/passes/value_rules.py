@@ -3,8 +3,10 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from ..backends.segments import host_tensors
 from ..config import ValueRule
 from ..graph.dims import Dim, dim_text, from_values, is_known, symbols_in
+from ..graph.dtypes import BOOL, onnx_from_numpy
 from ..graph.edit import Editor, tidy
 from ..graph.walk import (
     RESHAPES,
@@ -78,7 +80,7 @@ def input_rules(graph: Graph) -> list[ValueRule]:
 
 
 def watch_computed_values(graph: Graph, trusted: set[int]) -> list[ValueRule]:
-    """Make each computed index or offsets tensor an output, for the runtime to check.
+    """Make each computed index, offsets or divisor an output, for the runtime to check.
 
     A GPU kernel cannot raise. It stays in bounds whatever it is given, and this turns the wrong
     answer that it then gives into an error. `trusted` has the ids of nodes that a pass made.
@@ -96,6 +98,12 @@ def watch_computed_values(graph: Graph, trusted: set[int]) -> list[ValueRule]:
         if indexing_input(node) is None and not _always_fit(indices, sizes):
             rule = ValueRule("", "index", [*map(dim_text, sizes)], True, describe(node))
             watches.append((indices, rule, None))
+    for node in _doubtful_divisions(graph):
+        divisor = node.inputs[1]
+        # The zeros are shown, not the divisor, since an output is zeroed at padding.
+        nonzero = editor.add("Cast", [divisor], BOOL, divisor.shape, to=onnx_from_numpy(BOOL))
+        zeros = editor.add("Not", [nonzero], BOOL, divisor.shape)
+        watches.append((zeros, ValueRule("", "divisor", reader=describe(node)), None))
     rules: dict[tuple, ValueRule] = {}
     for tensor, rule, within in watches:
         rule.tensor = rule.tensor or shown(tensor)
@@ -106,6 +114,18 @@ def watch_computed_values(graph: Graph, trusted: set[int]) -> list[ValueRule]:
     graph.outputs += outputs.values()
     tidy(graph)
     return list(rules.values())
+
+
+def _doubtful_divisions(graph: Graph) -> list[Node]:
+    """Those of integers whose divisor may be 0, but for shape arithmetic, which the host does."""
+    host = host_tensors(graph)
+    return [
+        node
+        for node in graph.nodes
+        if node.op in ("Div", "Mod") and not node.domain and node.outputs[0].name not in host
+        if (divisor := node.inputs[1]).dtype is not None and divisor.dtype.kind in "iu"
+        if not (is_constant(divisor) and divisor.values.all())
+    ]
 
 
 def _always_fit(indices: Tensor, sizes: list[Dim]) -> bool:

@@ -79,6 +79,10 @@ class ValueChecks:
         tensor, values = self._copies[rule.tensor][:2]
         if values.size == 0 or _is_plainly_valid(rule, values):
             return
+        if rule.kind == "divisor":
+            if values.any():
+                raise InputError(f"{rule.reader} divides an integer by zero")
+            return
         name = f"the values computed for {rule.reader}" if rule.reader else repr(rule.tensor)
         sizes = [size_of(parse_dim(size), self._sizes) for size in rule.sizes]
         if rule.kind == "offsets":

@@ -41,6 +41,23 @@ def test_no_integer_division_ends_the_process(tmp_path, backend, kind, place):
     assert found["rest"].tolist() == [0, 0, 0, 1, -1]
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("op", ["Div", "Mod"])
+def test_a_divisor_of_zero_is_refused_where_the_kernel_cannot_raise(tmp_path, op, device):
+    # With nothing to divide, a CPU does not raise either.
+    body = f"""g (int64[n] a, int64 b) => (int64[?] y) <int64[1] one = {{1}}> {{
+        n = Shape(a)  tail = Slice(a, one, n)  y = {op}(tail, b) }}"""
+    engine = load_engine(build_engine(write_model(tmp_path, body), backend="torch"), device)
+    a = np.array([7, 9] if device == "cuda" else [7])
+    # The later runs replay a CUDA graph.
+    for _ in range(3):
+        with pytest.raises(InputError, match=f"{op} .* divides an integer by zero"):
+            engine.run({"a": a, "b": np.array(0)})
+        found = engine.run({"a": np.array([7, 9]), "b": np.array(2)})
+        assert found["y"].tolist() == [4 if op == "Div" else 1]
+    assert not engine.slow_steps()
+
+
 def test_a_part_of_a_split_has_the_size_that_was_asked_for(tmp_path):
     body = """g (float[4] x, int64[1] count) => (float[1] mean) <int64[1] four = {4}> {
         others = Sub(four, count)  sizes = Concat<axis = 0>(count, others)
