@@ -17,6 +17,7 @@ import onnx
 import onnxruntime
 import torch
 from onnx.backend.test.case.node import collect_testcases
+from packaging.version import Version
 
 from serrate.engine_builder import SerrateError, build_engine, load_engine
 from serrate.engine_builder.backends.pytorch.table import OPERATORS
@@ -34,6 +35,8 @@ ROWS = {
     "refused": "Refused: an operator that nothing here runs in that form, or no inputs",
     "FAILED": "Wrong, or an unexpected error",
 }
+# onnx 1.24 changed its published answer, and the backend gives the new one.
+CHANGED = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
 # Their published answers come from NumPy's generator.
 RANDOM = ("test_bernoulli", "test_training_dropout")
 # Their answers are zero, or nearly, where the sum of larger terms is rounded.
@@ -43,7 +46,9 @@ NOISE = {"test_dft": 5e-4, "test_stft": 5e-4, "test_logsoftmax_small_log_probabi
 @cache
 def published():
     with warnings.catch_warnings(action="ignore"):
-        return collect_testcases(None)
+        cases = collect_testcases(None)
+    older = Version(onnx.__version__) < Version("1.24")
+    return [case for case in cases if not (older and case.name == CHANGED)]
 
 
 def operator_of(case):

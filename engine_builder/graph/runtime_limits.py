@@ -77,6 +77,6 @@ def _refuse_known_faults(node: onnx.NodeProto) -> None:
     overhangs = given.get("ceil_mode") and given.get("count_include_pad")
     if max(given.get("dilations") or [1]) > 1 and (same or overhangs):
         raise Unsupported(
-            f"it gives wrong answers for AveragePool {node.name!r}, which has dilations with "
+            f"it differs from onnx 1.24 on AveragePool {node.name!r}, which has dilations with "
             f"{'auto_pad' if same else 'ceil_mode and count_include_pad'}; use a Pad node instead"
         )

@@ -197,7 +197,7 @@ def test_a_weight_path_that_leaves_the_folder(tmp_path, absolute):
         (
             'g (float[1, 1, 9] x) => (float[1, 1, n] y) { y = AveragePool <auto_pad = "SAME_UPPER",'
             " kernel_shape = [3], dilations = [2]> (x) }",
-            "wrong answers for AveragePool",
+            "differs from onnx 1.24 on AveragePool",
         ),
     ],
     ids=["optional", "sequence", "runtime-fault"],
