@@ -21,7 +21,7 @@ from .builder import BuildFailed, NodesRefused, Settings, write_plan
 from .exact_products import split_fp32_products
 from .layers import make_plugin_layers
 from .library import is_rtx
-from .placement import COMPUTED
+from .placement import BYTES, COMPUTED
 from .profiles import Ranges
 from .stacking import stack_products
 
@@ -88,7 +88,9 @@ class PlanSet:
         """Build one node of each unusual kind by itself, and refuse the kinds that fail."""
         host, kinds, refused = host_tensors(part), defaultdict(list), {}
         for node in part.nodes:
-            if node.op not in _USUAL and not host.issuperset(names(node.outputs)):
+            # RTX 1.4 takes an int8 input for a quantised one, and then fails on a plain Cast.
+            on_bytes = any(t.dtype is not None and t.dtype in BYTES for t in node.inputs)
+            if (on_bytes or node.op not in _USUAL) and not host.issuperset(names(node.outputs)):
                 types = [str(tensor.dtype) for tensor in node.inputs]
                 kinds[node.op, *types].append(node)
         for alike in kinds.values():
