@@ -8,7 +8,9 @@ import multiprocessing
 import os
 import pickle
 from concurrent.futures import ProcessPoolExecutor
+from importlib.metadata import version
 
+import pytest
 import torch
 
 GUARD = 256
@@ -17,12 +19,18 @@ FILL = 0xFF  # NaN as any float, so that an element never written shows
 
 class Worker(ProcessPoolExecutor):
     def __init__(self, interpret):
+        if interpret and _release("triton") < (3, 7) and _release("numpy") >= (2, 4):
+            pytest.skip("Triton 3.6's interpreter cannot run loops with NumPy 2.4")
         context = multiprocessing.get_context("spawn")
         super().__init__(1, context, initializer=_start, initargs=(interpret,))
 
     def call(self, function, *arguments):
         # Plain pickles keep strides, and unlike the pool's own need no shared memory.
         return pickle.loads(self.submit(_call, pickle.dumps((function, arguments))).result())
+
+
+def _release(package):
+    return tuple(int(part) for part in version(package).split(".")[:2])
 
 
 def _start(interpret):

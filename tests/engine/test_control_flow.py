@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import onnx
 import pytest
@@ -60,7 +62,7 @@ def test_both_branches_run_and_the_report_names_the_node(tmp_path):
     model, x = write_model(tmp_path, BRANCH), values(3, 4)
     config = assert_as_onnxruntime(model, {"x": x}, {"x": -x}).config
     assert config.outputs[0].shape == ["n", 4]
-    assert any(note.startswith("fallback: If") for note in config.notes)
+    assert any(re.search(": If .*runs on the CPU", note) for note in config.notes)
 
 
 def test_requests_are_not_merged_even_if_the_check_meets_one_branch(tmp_path):
@@ -83,7 +85,7 @@ def test_scan(tmp_path):
 def test_a_loop_that_fills_a_list(tmp_path):
     feed = {"x": values(2, 4), "trips": np.array(3)}
     (note,) = assert_as_onnxruntime(write_model(tmp_path, LIST), feed).config.notes
-    assert note.startswith("fallback: Loop")
+    assert re.search(": Loop .*runs on the CPU", note)
 
 
 def test_a_branch_on_a_fixed_size_is_folded(tmp_path):

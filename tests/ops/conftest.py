@@ -1,4 +1,3 @@
-from importlib.metadata import version
 from importlib.util import find_spec
 
 import op_worker
@@ -16,14 +15,8 @@ def _worker(interpret):
         yield worker
 
 
-def _release(package):
-    return tuple(int(part) for part in version(package).split(".")[:2])
-
-
 @pytest.fixture(scope="session")
 def interpreter():
-    if find_spec("triton") and _release("triton") < (3, 7) and _release("numpy") >= (2, 4):
-        pytest.skip("Triton 3.6's interpreter cannot run loops with NumPy 2.4")
     yield from _worker(interpret=True)
 
 
