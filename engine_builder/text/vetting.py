@@ -43,13 +43,16 @@ def _vet(model: str, pooling: str | None) -> Description:
     config = _read(model, "config.json", modules[0]["path"] if modules else "")
     if config is None:
         raise BuildError(
-            f"{model!r} has no config.json, or cannot be reached; give an ONNX file, a model's "
+            f"{model!r} has no config.json, or does not exist; give an ONNX file, a model's "
             "folder, or a hub name such as sentence-transformers/all-mpnet-base-v2"
         )
     if os.path.isdir(model) and not any(any(Path(model).rglob(name)) for name in _WEIGHTS):
         refuse_onnx_folder(model)
     if "auto_map" in config:
         raise BuildError(f"config.json of {model!r} names code in 'auto_map'. {_NO_CODE}")
+    if modules:
+        # It holds the length limit, and the library passes over a file that it cannot get.
+        _read(model, "sentence_bert_config.json", modules[0]["path"])
     own = (_read(model, "config_sentence_transformers.json") if modules else None) or {}
     kind = own.get("model_type", "SentenceTransformer")
     if kind not in ("SentenceTransformer", "CrossEncoder"):
@@ -122,11 +125,20 @@ def _read(model: str, name: str, subfolder: str = "") -> Any:
 
 
 def _download(model: str, name: str) -> Path | None:
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import EntryNotFoundError
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
     try:
         return Path(hf_hub_download(model, name))
+    except LocalEntryNotFoundError as error:
+        # Taking it for absent would build another model. A mirror's 404, or the cache, says it is.
+        status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+        if status != 404 and try_to_load_from_cache(model, name) is None:
+            raise BuildError(
+                f"{model!r} is not a file or a folder, the hub cannot be reached, and its cache "
+                f"lacks {name}; connect and unset HF_HUB_OFFLINE, or give the model's folder"
+            ) from None
+        return None
     except EntryNotFoundError:
         return None
     # The hub's client raises the errors of whichever HTTP library it uses.

@@ -7,7 +7,7 @@ import pytest
 import torch
 from sentence_models import LIMIT, PROMPTS, save_bert
 
-from serrate.engine_builder import BuildError, CheckError, build_engine
+from serrate.engine_builder import BuildError, CheckError, build_engine, load_engine
 from serrate.engine_builder.folder import read_config
 from serrate.engine_builder.options import BuildOptions
 from serrate.engine_builder.text.names import default_target, is_text_model
@@ -150,6 +150,39 @@ def test_a_mistyped_path_is_not_a_hub_name(tmp_path, monkeypatch, embedder_engin
     assert list(filter(is_text_model, paths)) == []
     assert is_text_model("owner/small-v1.5")
     assert default_target("owner/small-v1.5") == Path("small-v1.5.engine")
+
+
+def test_a_file_that_is_not_cached_is_not_taken_for_absent(embedder, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    cached, commit = tmp_path / "models--owner--small", "0" * 40
+    files = Path(shutil.copytree(embedder, cached / "snapshots" / commit))
+    (cached / "refs").mkdir()
+    (cached / "refs" / "main").write_text(commit)
+    assert vet("owner/small", None).has_modules
+    for name in ("sentence_bert_config.json", "modules.json"):
+        (files / name).unlink()
+        with pytest.raises(BuildError, match=f"cache lacks {name}"):
+            vet("owner/small", "mean")
+    (cached / ".no_exist" / commit).mkdir(parents=True)
+    (cached / ".no_exist" / commit / "modules.json").touch()
+    assert not vet("owner/small", "mean").has_modules
+
+
+@pytest.mark.hub
+def test_a_hub_name_gives_the_models_own_modules_and_limit(tmp_path):
+    from sentence_transformers import SentenceTransformer
+
+    name, texts = "sentence-transformers/all-MiniLM-L6-v2", ["", "Crème brûlée, 東京 🙂"]
+    path = build_engine(name, tmp_path / "e", max_num_tokens=256, no_check=True)
+    with load_engine(path) as engine:
+        assert engine.config.text.max_length == 256
+        tokenizer = TextTokenizer(path, engine.config)
+        for text, wanted in zip(texts, SentenceTransformer(name).encode(texts), strict=True):
+            ((_, inputs),) = tokenizer.runs(tokenizer.rows([text]))
+            ((found,),) = engine.run(inputs).values()
+            assert np.linalg.norm(found - wanted) < 1e-4
+    assert vet("cross-encoder/ms-marco-MiniLM-L6-v2", None).is_cross_encoder
 
 
 def test_runs_stay_within_the_limits_and_hold_each_row_once(embedder_engine):
