@@ -27,7 +27,7 @@ def reshaped(node: Node, target: Sequence[Dim] | None) -> list[Dim | None] | Non
         if not isinstance(size := target[axis], int)
         and (
             (-1 not in target and _may_be_negative(size, data))
-            or (copies and (data is None or (axis < len(data) and not _divides(size, data[axis]))))
+            or (copies and (data is None or (axis < len(data) and not _empties(size, data))))
         )
     ]
     if not doubtful or (data is not None and -1 not in target and _only_fits(node, small)):
@@ -43,9 +43,11 @@ def _may_be_negative(size: Dim, data: Sequence[Dim] | None) -> bool:
     return size not in (data or ()) and (from_values(size) or not size.is_nonnegative)
 
 
-def _divides(size: Dim, other: Dim) -> bool:
-    """Whether `other` is 0 whenever `size` is."""
-    return bool((other / size).is_integer)
+def _empties(size: Dim, data: Sequence[Dim]) -> bool:
+    """Whether `size` is 0 only where the data has no elements, so that none can be misplaced."""
+    bounds = [b for dim in data for b in (dim.args if isinstance(dim, sympy.Min) else [dim])]
+    factors = (factor for factor in sympy.Mul.make_args(size) if not _is_positive(factor))
+    return all(any((bound / factor).is_integer for bound in bounds) for factor in factors)
 
 
 def _only_fits(node: Node, small: Sequence[int]) -> bool:

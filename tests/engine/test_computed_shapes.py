@@ -3,7 +3,9 @@
 import numpy as np
 import onnxruntime
 import pytest
+import torch
 from small_graphs import assert_as_onnxruntime, write_model
+from text_models import export
 
 from serrate.engine_builder import build_engine, load_engine
 
@@ -43,6 +45,31 @@ def test_a_computed_size_that_turns_out_0_or_minus_1(tmp_path, target, allowzero
 def test_a_size_that_cannot_mislead_stays_known(tmp_path, target, data):
     engine = assert_as_onnxruntime(reshaping(tmp_path, target, data), *feeds(2, 5), no_check=True)
     assert None not in engine.config.outputs[0].shape
+
+
+class Patches(torch.nn.Module):
+    def __init__(self, then):
+        super().__init__()
+        self.embed, self.then = torch.nn.Conv2d(3, 6, 4, 4), then
+
+    def forward(self, x):
+        patches = self.embed(x)
+        return self.then(patches, *patches.shape)
+
+
+@pytest.mark.parametrize(
+    "then",
+    [
+        lambda y, b, c, h, w: y.permute(0, 2, 3, 1).reshape(b, h * w, -1),
+        lambda y, b, c, h, w: y.flatten(2).transpose(1, 2).reshape(b, h, w, -1),
+    ],
+)
+def test_a_size_that_is_0_only_with_no_elements_keeps_a_model_batchable(tmp_path, then):
+    axes, inputs = {"x": {0: "b", 2: "h", 3: "w"}}, {"x": torch.ones(2, 3, 8, 12)}
+    path = export(Patches(then), tmp_path / "m.onnx", inputs=inputs, dynamic_axes=axes)
+    feed = {"x": np.random.default_rng(0).standard_normal((3, 3, 17, 9), np.float32)}
+    engine = assert_as_onnxruntime(path, feed, min_shapes="x:1x3x4x4", max_shapes="x:4x3x20x20")
+    assert engine.config.check.batchable
 
 
 @pytest.mark.parametrize(
