@@ -42,4 +42,4 @@ def verify_conversion(path: Path, source: Graph, cases: Sequence[Case]) -> list[
                 f"raising the opset {step} changes output {name!r} by {error:.2g} but may by "
                 f"{FLOORS[FP32]:.2g}; {remedy}"
             )
-    return [f"opset: raised {step}, with the same answers"]
+    return [f"opset: raised {step}, with the same answers in the check"]

@@ -1,10 +1,12 @@
 """Raises a model to the oldest opset that the passes and backends know."""
 
+import numpy as np
 import onnx
 import onnx.inliner
 import onnx.version_converter
 
 from ..errors import BuildError, first_line
+from .control import inner_nodes
 
 OLDEST_OPSET = 11
 
@@ -20,7 +22,10 @@ def raised(model: onnx.ModelProto) -> onnx.ModelProto:
         return model
     if model.functions:
         model = onnx.inliner.inline_local_functions(model)
+    nodes = [n for top in model.graph.node for n in (top, *inner_nodes(top)) if not n.domain]
+    _spell_out_bounds(nodes)
     try:
+        _refuse_shrinking(model, nodes)
         newer = onnx.version_converter.convert_version(model, OLDEST_OPSET)
     except Exception as error:
         # Its assertions begin with a C++ file and condition.
@@ -36,6 +41,29 @@ def raised(model: onnx.ModelProto) -> onnx.ModelProto:
         f"the model has opset {opset}, and onnx cannot convert it to {OLDEST_OPSET}, the oldest "
         f"supported ({cause}); export it again with a newer one"
     )
+
+
+def _spell_out_bounds(nodes: list[onnx.NodeProto]) -> None:
+    """From opset 6 a Clip's missing bound is fp32's largest, which the converter would drop."""
+    largest = float(np.finfo(np.float32).max)
+    for node in (node for node in nodes if node.op_type == "Clip"):
+        for name, bound in (("min", -largest), ("max", largest)):
+            if all(attribute.name != name for attribute in node.attribute):
+                node.attribute.append(onnx.helper.make_attribute(name, bound))
+
+
+def _refuse_shrinking(model: onnx.ModelProto, nodes: list[onnx.NodeProto]) -> None:
+    """An old Resize takes the next sample as it shrinks, and a converted one the one before."""
+    constants = {tensor.name: tensor for tensor in model.graph.initializer}
+    constants |= {n.output[0]: n.attribute[0].t for n in nodes if n.op_type == "Constant"}
+    for node in (node for node in nodes if node.op_type == "Resize"):
+        if any(attribute.s == b"linear" for attribute in node.attribute):
+            continue
+        scales = constants.get(node.input[1])
+        if scales is None or onnx.numpy_helper.to_array(scales).min() < 1:
+            raise ValueError(
+                f"the nearest Resize {node.name!r} may shrink, and would round otherwise"
+            )
 
 
 def _ranks(model: onnx.ModelProto) -> dict[str, int]:

@@ -22,7 +22,30 @@ X = np.random.default_rng(0).standard_normal((3, 4), np.float32)
 @pytest.mark.parametrize("opset", [7, 9])
 def test_attributes_that_became_inputs(tmp_path, opset):
     engine = assert_as_onnxruntime(write_model(tmp_path, MOVED, opset=opset), {"x": X})
-    assert f"opset: raised from {opset} to 11, with the same answers" in engine.config.notes
+    assert (
+        f"opset: raised from {opset} to 11, with the same answers in the check"
+        in engine.config.notes
+    )
+
+
+def test_a_missing_bound_still_clips_infinity(tmp_path):
+    text = "g (float[n] x) => (float[n] y) { y = Clip<min = 0.0>(x) }"
+    feed = {"x": np.array([-np.inf, 1, np.inf], np.float32)}
+    assert_as_onnxruntime(write_model(tmp_path, text, opset=9), feed)
+
+
+@pytest.mark.parametrize("scales", ["grow", "shrink", "given"])
+def test_a_nearest_resize_that_may_shrink_is_refused(tmp_path, scales):
+    text = f"""g (float[1, 1, 10] x, float[3] given) => (float[1, 1, m] y)
+        <float[3] grow = {{1, 1, 1.5}}, float[3] shrink = {{1, 1, 0.6}}> {{
+        y = Resize(x, {scales}) }}"""
+    path = write_model(tmp_path, text, opset=10)
+    if scales == "grow":
+        x = np.arange(10, dtype=np.float32).reshape(1, 1, 10)
+        assert_as_onnxruntime(path, {"x": x, "given": np.ones(3, np.float32)})
+    else:
+        with pytest.raises(BuildError, match=r"Resize .* may shrink.*export it again"):
+            build_engine(path, no_check=True)
 
 
 def test_external_weights_that_are_listed_as_inputs(tmp_path):
