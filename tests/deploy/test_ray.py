@@ -20,6 +20,7 @@ from serrate.server.errors import ServeError
 
 CONFIG = Path(__file__).parents[2] / "deploy" / "ray-serve.yaml"
 CLIENTS = 4
+DOUBLING = "g (float[batch, 2] x) => (float[batch, 2] y) { y = Add(x, x) }"
 
 
 def wait_until(condition):
@@ -32,8 +33,9 @@ def wait_until(condition):
 
 @pytest.fixture(scope="module")
 def engine(tmp_path_factory):
-    text = "g (float[batch, 2] x) => (float[batch, 2] y) { y = Add(x, x) }"
-    return engine_from_text(tmp_path_factory.mktemp("ray"), "model", text, backend="onnxruntime")
+    return engine_from_text(
+        tmp_path_factory.mktemp("ray"), "model", DOUBLING, backend="onnxruntime"
+    )
 
 
 @pytest.fixture
@@ -116,3 +118,14 @@ def test_a_bad_argument_is_refused(engine, args, words):
 
     with pytest.raises(ServeError, match=words):
         build({"engines": [engine]} | args)
+
+
+def test_a_replica_asks_for_a_gpu_unless_it_has_no_use_for_one(engine, tmp_path):
+    from serrate.server.replicas import build
+
+    def gpus(folder, **args):
+        deployment = build({"engines": [folder], **args})._bound_deployment
+        return deployment.ray_actor_options["num_gpus"]
+
+    on_torch = engine_from_text(tmp_path, "model", DOUBLING, backend="torch")
+    assert [gpus(on_torch), gpus(on_torch, device="cpu"), gpus(engine)] == [1, 0, 0]

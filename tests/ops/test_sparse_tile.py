@@ -169,6 +169,32 @@ def test_masks_and_decoded_matrices_equal_pytorchs_cuda_op(algorithm):
         )
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("algorithm", [SIGNED, BY_MAGNITUDE, CAUSAL])
+def test_the_cusparselt_layout_equals_pytorchs_cuda_op(algorithm):
+    x = without_ties(384, 640, torch.bfloat16).cuda()
+    ours, theirs = (
+        f(x, algorithm, False) for f in (getattr(ops, TILE), torch._sparse_semi_structured_tile)
+    )
+    assert [t.shape for t in ours] == [t.shape for t in theirs]
+    assert torch.equal(ours[4], theirs[4])
+    for side, rows in ((0, 384), (2, 640)):
+        (values, columns), (their_values, their_columns) = (
+            flat_slots(result[side], rows, x.numel() // 2) for result in (ours, theirs)
+        )
+        assert torch.equal(values, their_values) and torch.equal(columns, their_columns)
+
+
+def flat_slots(packed, rows, count):
+    """The values of a cuSPARSELt buffer, and the column of each that is not zero."""
+    values, words = packed[:count].view(rows, -1), packed[count:].view(torch.int16)
+    r, w = torch.arange(rows)[:, None], torch.arange(values.shape[1] // 8)
+    inner = 8 * (r % 8) + 4 * (r % 32 // 16) + 2 * (w % 2) + r % 16 // 8
+    places = w // 4 * 4 * rows + r // 128 * 512 + w // 2 % 2 * 256 + r % 128 // 32 * 64 + inner
+    columns = words[places][..., None] >> torch.arange(0, 16, 2, device=words.device) & 3
+    return values, columns.flatten(1) * (values != 0)
+
+
 def nonzero_slots(packed, meta):
     """The column that each value decodes to, within its group."""
     rows, words = len(packed), packed.shape[1] // 8

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from pass_checks import BACKENDS, assert_agrees, engine_of, notes_of, padded_batch, rewritten
+from tensorrt_support import needs_any
 from text_models import (
     KINDS,
     Encoder,
@@ -17,6 +18,7 @@ from text_models import (
 from torch.nn.functional import normalize
 from toy_encoder import masked_mean
 
+from serrate.engine_builder import build_engine, load_engine
 from serrate.engine_builder.runtime.parts import parts_from_graph
 
 EXPORTS = [
@@ -127,6 +129,31 @@ def test_a_model_with_no_mask_still_fuses(kind, tmp_path):
     with engine_of(path, tmp_path, "torch") as engine:
         assert "fused 2 of 2" in notes_of(engine.config)
         assert_agrees(engine, model, ids, torch.ones_like(ids["input_ids"]))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["torch", pytest.param("tensorrt", marks=needs_any)])
+@pytest.mark.parametrize(
+    ("kind", "head", "outputs"),
+    [("umt5", Encoder, 1), ("mpnet", SentenceEncoder, 2), ("bert", Classifier, 1)],
+)
+def test_tables_pooling_and_token_types_on_a_gpu(
+    kind, head, outputs, backend, tmp_path, monkeypatch
+):
+    import triton
+
+    model, typed = head(tiny_model(kind)), with_token_types if head is Classifier else dict
+    names = [f"output_{index}" for index in range(outputs)]
+    path = export(model, tmp_path / "m.onnx", inputs=typed(example_inputs()), output_names=names)
+    limits = {"max_batch_size": 8, "max_seq_len": 160, "max_num_tokens": 1024}
+    with load_engine(build_engine(path, backend=backend, precision="bf16", **limits)) as engine:
+        assert_packed(engine.config)
+        compiled, graphs = [], engine.graph_count
+        monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **k: compiled.append(k))
+        for length in (7, 150):
+            inputs = typed(batch_for(kind, length))
+            assert_agrees(engine, model, inputs, dtype=torch.bfloat16, multiple=2)
+        assert not compiled and engine.graph_count == graphs > 0
 
 
 @pytest.mark.hub

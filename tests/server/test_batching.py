@@ -3,7 +3,15 @@
 import numpy as np
 import pytest
 from jagged_models import assert_two_sides, two_sides_inputs
-from serving import JSON_LENGTH, assert_error, binary_outputs, binary_request, serving
+from serving import (
+    JSON_LENGTH,
+    assert_error,
+    binary_outputs,
+    binary_request,
+    engine_from_text,
+    reply_on,
+    serving,
+)
 from small_graphs import hugging_face, padded_batch, unmasked_error
 from text_models import tiny_model
 
@@ -162,6 +170,24 @@ def test_running_out_of_memory_fails_only_the_request_that_needs_it(hungry_engin
             else:
                 assert binary_outputs(reply)["y"] == value
         assert "/hungry/infer' failed" in server.log.read_text()
+        assert server.http.get("/v2/health/ready").status_code == 200
+
+
+@pytest.mark.gpu
+def test_running_out_of_gpu_memory_fails_only_the_request_that_needs_it(tmp_path):
+    text = """g (float[batch, n] x) => (float[batch, n] y) <int64[1] a = {1}, int64[1] b = {2}> {
+        row = Unsqueeze(x, a)  column = Unsqueeze(x, b)  all = MatMul(column, row)
+        y = ReduceMax<keepdims = 0>(all, b) }"""
+    # The samples keep the build from running the largest size, which takes 4 TiB.
+    small, huge = ({"x": np.full(shape, 2, np.float32)} for shape in ((2, 8), (1, 2**20)))
+    limits = {"max_shapes": f"x:4x{2**20}", "max_num_tokens": 2**22, "samples": small}
+    with serving(engine_from_text(tmp_path, "outer", text, backend="torch", **limits)) as server:
+        # The later rounds reach the small shape's CUDA graph.
+        for _ in range(3):
+            sent = [server.send("outer", inputs) for inputs in (small, huge, small)]
+            first, refusal, last = map(reply_on, sent)
+            assert_error(refusal, 500, "out of memory")
+            assert all((binary_outputs(reply)["y"] == 4).all() for reply in (first, last))
         assert server.http.get("/v2/health/ready").status_code == 200
 
 

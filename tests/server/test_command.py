@@ -9,6 +9,8 @@ import sys
 import pytest
 from serving import SERVE_ENGINE, assert_error, serving
 
+from serrate.server.cli import setup_from_flags
+
 
 def refusal(*arguments, port=0):
     command = [SERVE_ENGINE, *map(str, arguments), "--port", str(port)]
@@ -48,6 +50,12 @@ def test_an_empty_key_does_not_mean_no_key(monkeypatch):
     monkeypatch.setenv("SERRATE_API_KEY", "")
     done = subprocess.run([SERVE_ENGINE, "x"], capture_output=True, text=True)
     assert done.returncode == 2 and "SERRATE_API_KEY" in done.stderr.splitlines()[-1]
+
+
+def test_the_flags_key_wins_over_the_variables(pair_engine, monkeypatch):
+    monkeypatch.setenv("SERRATE_API_KEY", "variable")
+    assert setup_from_flags([str(pair_engine)])[1].api_key == "variable"
+    assert setup_from_flags([str(pair_engine), "--api-key", "flag"])[1].api_key == "flag"
 
 
 def test_what_is_not_an_engine_is_refused(tmp_path):

@@ -15,8 +15,11 @@ from text_models import pretrained_onnx, tiny_onnx
 
 from serrate.engine_builder import BuildError, EngineError, build_engine, load_engine
 from serrate.engine_builder.backends import tensorrt
+from serrate.engine_builder.backends.tensorrt.builder import Settings, _config
 from serrate.engine_builder.backends.tensorrt.cache import CacheFile
+from serrate.engine_builder.backends.tensorrt.library import create, library
 from serrate.engine_builder.backends.tensorrt.profiles import corner_shapes, profiles_from_ranges
+from serrate.engine_builder.build import _backends
 from serrate.engine_builder.config import Range
 from serrate.engine_builder.errors import BackendError
 from serrate.engine_builder.folder import GRAPH, read_config
@@ -160,6 +163,26 @@ def test_auto_warns_and_takes_the_next_backend_when_tensorrt_fails(tmp_path, cap
         assert (config.backend, config.tensorrt, config.check.status) == ("torch", None, "passed")
         np.testing.assert_allclose(engine.run({"x": x})["y"], np.tanh(x).reshape(2, 7), atol=1e-6)
     assert not [file for file in path.iterdir() if "plan" in file.name or "partial" in file.name]
+
+
+def test_auto_warns_and_takes_torch_on_a_gpu_that_tensorrt_refuses(caplog, monkeypatch):
+    def refuse():
+        raise BackendError("it has no kernels for this GPU")
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(tensorrt, "current_platform", lambda: None)
+    monkeypatch.setattr(tensorrt, "require_usable", refuse)
+    assert _backends("auto") == ["torch"]
+    assert "TensorRT cannot be used" in caplog.text and "no kernels" in caplog.text
+    with pytest.raises(BackendError, match="no kernels"):
+        _backends("tensorrt")
+
+
+def test_the_workspace_limit_reaches_the_builder():
+    trt = library()
+    builder = create(trt, "Builder")
+    config = _config(builder, Settings(trt, None, workspace_bytes=2**24))
+    assert config.get_memory_pool_limit(trt.MemoryPoolType.WORKSPACE) == 2**24
 
 
 def cut_plan(path):

@@ -16,7 +16,9 @@ from small_graphs import hugging_face, padded_batch, unmasked_error, write_model
 from tensorrt_support import needs_any, notes_of, op_onnx
 from text_models import tiny_model, tiny_onnx
 
-from serrate.engine_builder import EngineError, InputError, build_engine, load_engine
+from serrate.engine_builder import CheckError, EngineError, InputError, build_engine, load_engine
+from serrate.engine_builder.backends.tensorrt import plan_set
+from serrate.engine_builder.inspection.cli import main as inspect_engine
 
 pytestmark = [pytest.mark.gpu, needs_any]
 OUTPUT = "last_hidden_state"
@@ -83,15 +85,22 @@ def resident_bytes():
 
 
 def memory_growth(engine, make_inputs, runs=10_000):
-    """Bytes gained on the GPU and on the host, after the first fifth of the runs."""
+    """Bytes gained in PyTorch's allocator and on the host, after the first fifth of the runs.
+
+    TensorRT's own GPU memory shows only in the device's total, which other processes change too.
+    """
     random, marks = np.random.default_rng(0), []
     for count in (runs // 5, runs - runs // 5):
         for _ in range(count):
             engine.run(make_inputs(random))
         gc.collect()
-        marks.append(np.array([torch.cuda.memory_reserved(), resident_bytes()]))
-    print("growth in bytes:", marks[1] - marks[0])
-    return marks[1] - marks[0]
+        free, _ = torch.cuda.mem_get_info()
+        marks.append(np.array([torch.cuda.memory_reserved(), resident_bytes(), -free]))
+    growth = marks[1] - marks[0]
+    print("growth in bytes:", growth)
+    if "PYTEST_XDIST_WORKER" not in os.environ:
+        assert growth[2] <= 2**24
+    return growth[:2]
 
 
 def test_ten_thousand_changing_batches_leave_memory_flat(path):
@@ -170,6 +179,27 @@ def test_a_damaged_plan_is_an_error_even_with_a_matching_checksum(path, tmp_path
     rewrite_config(copy, lambda c: c["files"].update({plan.name: [len(data), zlib.crc32(data)]}))
     with pytest.raises(EngineError, match=r"segment-0\.plan.*build the engine again"):
         load_engine(copy)
+
+
+def test_auto_warns_and_takes_torch_when_a_plan_fails_the_check(tmp_path, caplog, monkeypatch):
+    def mistranslate(part):
+        for node in part.nodes:
+            node.op = "Cos" if node.op == "Sin" else node.op
+
+    monkeypatch.setattr(plan_set, "make_plugin_layers", mistranslate)
+    model = write_model(tmp_path, "g (float[n] x) => (float[n] y) { y = Sin(x) }")
+    with pytest.raises(CheckError):
+        build_engine(model, backend="tensorrt")
+    x = np.linspace(-1, 1, 9, dtype=np.float32)
+    with load_engine(build_engine(model)) as engine:
+        assert engine.config.backend == "torch" and "TensorRT failed" in caplog.text
+        np.testing.assert_allclose(engine.run({"x": x})["y"], np.sin(x), atol=1e-6)
+
+
+def test_inspect_engine_times_its_steps(path, capsys):
+    assert inspect_engine([str(path), "--bench", "--runs=2"]) == 0
+    shown = capsys.readouterr().out
+    assert "%  jagged_attention" in shown and "the whole run" in shown
 
 
 def test_the_cache_is_written_and_a_damaged_one_is_ignored(path, cache_folder):
