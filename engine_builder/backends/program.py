@@ -23,6 +23,8 @@ class Step:
     fork: Callable[[], Run] | None = None
     # The operators of a step that runs several nodes, of which its label names only one.
     summary: str | None = None
+    # It costs the host so much that even a large run gains from a CUDA graph.
+    slow_to_launch: bool = False
 
 
 class Program:

@@ -55,7 +55,7 @@ class Buckets:
         # Every possible sequence costs attention a few idle blocks, which a small bucket feels.
         self._sequences = [min(max(8, rung // 8), sequences) for rung in self._tokens[:-1]]
         self._sequences.append(sequences)
-        if not coarse:
+        if not coarse and not any(step.slow_to_launch for step in program.steps):
             # Sizes that get no graph must be warm too.
             program(*self._inputs(tokens, sequences))
             del self._tokens[bisect_left(self._tokens, _busy_from(core, program)) + 1 :]

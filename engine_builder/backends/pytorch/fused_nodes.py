@@ -53,6 +53,8 @@ class Linear:
     epilogue: Formula | None = None
     # Whether a sparse product may leave the results column-major, which is how it makes them.
     column_major: bool = False
+    # Set by the timing, if cuSPARSELt runs it at some size.
+    slow_to_launch: bool = False
 
 
 def plan_of(node: Node) -> Linear | Formula | None:

@@ -146,7 +146,8 @@ class _Lowering:
             if turned := [i for i, (t, _) in enumerate(plan.operands) if may_be_column_major(t)]:
                 run = with_column_major(node, run, rows_run(plan, self._weights, False, turned))
         read = [self._on_device(tensor) for tensor in variables(node.inputs)]
-        return Step(describe(node), read, names(node.outputs), run)
+        slow = isinstance(plan, Linear) and plan.slow_to_launch
+        return Step(describe(node), read, names(node.outputs), run, slow_to_launch=slow)
 
     def _plugin_step(self, node: Node) -> Step:
         sizes = size_positions(node)

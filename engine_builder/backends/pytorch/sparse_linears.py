@@ -135,7 +135,8 @@ class SparseLinears:
             ]
         except torch.OutOfMemoryError:
             return dense, "dense, as the GPU has no room for a second form of the weight"
-        plan.column_major &= any(span.wins and span.uses_library for span in spans)
+        plan.slow_to_launch = any(span.wins and span.uses_library for span in spans)
+        plan.column_major &= plan.slow_to_launch
         if not any(span.wins for span in spans):
             return dense, "dense, which was not slower at any size"
         return by_rows(spans, ways, dense), "sparse at " + ", ".join(_described(spans))
