@@ -1,4 +1,5 @@
 import pytest
+import torch
 from sentence_models import save_bert, save_t5_embedder
 from serving import serving
 
@@ -17,7 +18,9 @@ def reranker(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def embedder_engine(embedder):
-    return build_engine(embedder, max_batch_size=8, max_num_tokens=100)
+    # Not TensorRT, as tests read and spoil the files that hold its weights.
+    backend = "torch" if torch.cuda.is_available() else "onnxruntime"
+    return build_engine(embedder, backend=backend, max_batch_size=8, max_num_tokens=100)
 
 
 @pytest.fixture(scope="session")

@@ -4,7 +4,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tokenizers
 import torch
+from packaging.version import Version
 from sentence_models import LIMIT, PROMPTS, save_bert
 
 from serrate.engine_builder import BuildError, CheckError, build_engine, load_engine
@@ -48,6 +50,10 @@ def test_every_pooling_is_that_of_sentence_transformers(left_out):
     )
 
 
+@pytest.mark.skipif(
+    Version(tokenizers.__version__) < Version("0.23.3"),
+    reason="tokenizers before 0.23.3 may give a pair's odd token to the other text",
+)
 def test_a_pair_is_cut_as_transformers_cuts_it(reranker_engine, cross_encoder):
     tokenizer = TextTokenizer(reranker_engine, read_config(reranker_engine))
     texts = ["d " * length for length in range(LIMIT + 8)]
