@@ -38,6 +38,11 @@ def inner_nodes(proto: NodeProto) -> Iterator[NodeProto]:
             yield from inner_nodes(inner)
 
 
+def standard_nodes(model: onnx.ModelProto) -> list[NodeProto]:
+    """Those of ONNX's own domain, in bodies too."""
+    return [n for top in model.graph.node for n in (top, *inner_nodes(top)) if not n.domain]
+
+
 def stored_node(node: Node) -> NodeProto:
     proto = NodeProto.FromString(node.attrs["node"].values.tobytes())
     held = [item.t for inner in (proto, *inner_nodes(proto)) for item in inner.attribute]
@@ -124,7 +129,7 @@ def _rename(
         scope |= {weight.name: lift(weight) for weight in body.initializer}
         del body.initializer[:]
         for index, node in reversed(list(enumerate(body.node))):
-            if (weight := _constant_of(node)) is not None:
+            if (weight := constant_of(node)) is not None:
                 scope[node.output[0]] = lift(weight)
                 made.remove(node.output[0])
                 del body.node[index]
@@ -154,7 +159,7 @@ def _rename(
             dim.ClearField("dim_param")
 
 
-def _constant_of(node: NodeProto) -> TensorProto | None:
+def constant_of(node: NodeProto) -> TensorProto | None:
     if node.op_type != "Constant" or node.domain or len(node.attribute) != 1:
         return None
     (item,) = node.attribute

@@ -6,7 +6,7 @@ import onnx.inliner
 import onnx.version_converter
 
 from ..errors import BuildError, first_line
-from .control import inner_nodes
+from .control import constant_of, standard_nodes
 
 OLDEST_OPSET = 11
 
@@ -22,7 +22,7 @@ def raised(model: onnx.ModelProto) -> onnx.ModelProto:
         return model
     if model.functions:
         model = onnx.inliner.inline_local_functions(model)
-    nodes = [n for top in model.graph.node for n in (top, *inner_nodes(top)) if not n.domain]
+    nodes = standard_nodes(model)
     _spell_out_bounds(nodes)
     try:
         _refuse_shrinking(model, nodes)
@@ -55,7 +55,7 @@ def _spell_out_bounds(nodes: list[onnx.NodeProto]) -> None:
 def _refuse_shrinking(model: onnx.ModelProto, nodes: list[onnx.NodeProto]) -> None:
     """An old Resize takes the next sample as it shrinks, and a converted one the one before."""
     constants = {tensor.name: tensor for tensor in model.graph.initializer}
-    constants |= {n.output[0]: n.attribute[0].t for n in nodes if n.op_type == "Constant"}
+    constants |= {n.output[0]: constant_of(n) for n in nodes if n.op_type == "Constant"}
     for node in (node for node in nodes if node.op_type == "Resize"):
         if any(attribute.s == b"linear" for attribute in node.attribute):
             continue

@@ -7,7 +7,7 @@ import onnx
 import onnx.version_converter
 import onnxruntime
 
-from .control import inner_nodes
+from .control import standard_nodes
 
 # Versions that only allow more: other ranks or types, which ONNX Runtime then refuses by itself.
 _ONLY_WIDENED = {(name, 29) for name in ("Gemm", "GatherND", "ScatterElements", "ScatterND")}
@@ -43,7 +43,7 @@ def newest_runtime_opset() -> int:
 
 def fitted_to_runtime(model: onnx.ModelProto) -> onnx.ModelProto:
     """The model at an opset that ONNX Runtime takes, which is often one behind the onnx package."""
-    nodes = [n for top in model.graph.node for n in (top, *inner_nodes(top)) if not n.domain]
+    nodes = standard_nodes(model)
     for node in nodes:
         _refuse_known_faults(node)
     stamp, newest = model.opset_import[0], newest_runtime_opset()
