@@ -1,5 +1,3 @@
-import re
-
 import numpy as np
 import onnx
 import pytest
@@ -8,6 +6,8 @@ from small_graphs import assert_as_onnxruntime, write_model
 
 from serrate.engine_builder import BuildError, build_engine, load_engine
 
+# How the report begins its line on a node that runs on the CPU.
+ON_THE_CPU = "no CUDA graph" if torch.cuda.is_available() else "fallback"
 BRANCH = """g (float[n, 4] x) => (float[n, 4] y) <float zero = {0}> {
     total = ReduceSum <keepdims = 0> (x)
     positive = Greater(total, zero)
@@ -62,7 +62,7 @@ def test_both_branches_run_and_the_report_names_the_node(tmp_path):
     model, x = write_model(tmp_path, BRANCH), values(3, 4)
     config = assert_as_onnxruntime(model, {"x": x}, {"x": -x}).config
     assert config.outputs[0].shape == ["n", 4]
-    assert any(re.search(": If .*runs on the CPU", note) for note in config.notes)
+    assert any(note.startswith(f"{ON_THE_CPU}: If") for note in config.notes)
 
 
 def test_requests_are_not_merged_even_if_the_check_meets_one_branch(tmp_path):
@@ -85,7 +85,7 @@ def test_scan(tmp_path):
 def test_a_loop_that_fills_a_list(tmp_path):
     feed = {"x": values(2, 4), "trips": np.array(3)}
     (note,) = assert_as_onnxruntime(write_model(tmp_path, LIST), feed).config.notes
-    assert re.search(": Loop .*runs on the CPU", note)
+    assert note.startswith(f"{ON_THE_CPU}: Loop")
 
 
 def test_a_branch_on_a_fixed_size_is_folded(tmp_path):
