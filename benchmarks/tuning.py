@@ -1,12 +1,14 @@
 """Times some kernels at other tile sizes than their own, to choose those for a GPU.
 
-Run `python -m benchmarks.tuning`. It prints a line for each choice, and keeps nothing.
+Run `python -m benchmarks.tuning [FAMILY ...]`. It prints a line for each choice, and keeps nothing.
 """
 
+import argparse
 import os
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -15,18 +17,26 @@ from unittest.mock import patch
 import torch
 
 from .jagged import Call, plugin_ops
+from .jagged_parts import PRODUCTS
+from .jagged_products import BMM
 from .job import Bench, Job
 from .measure import graphed, quantiles
 from .preload import has_gpu, preload
 from .runner import Runner
 
-_MILLISECONDS, _CHOICES_A_JOB = 8, 4
+# As long as a benchmark's timing, because a product slows under sustained load.
+_MILLISECONDS, _CHOICES_A_JOB = 100, 4
 
 
 def _broadcast(turned: bool) -> dict[str, Call]:
     x, y = torch.randn(2, 64, 1024, 1024, dtype=torch.bfloat16, device="cuda")
     others = {"transposed": y.mT} if turned else {"same": y, "column": y[..., :1].contiguous()}
     return {name: lambda y=y: plugin_ops().broadcast_add(x, y) for name, y in others.items()}
+
+
+def _bmm() -> dict[str, Call]:
+    op = getattr(plugin_ops(), BMM)
+    return {work.name: partial(op, work.longest, *work.operands("cuda")[:4]) for work in PRODUCTS}
 
 
 def _scan(name: str) -> dict[str, Call]:
@@ -73,6 +83,16 @@ _SWEEPS: list[tuple[str, str, list[tuple], Callable[[], dict[str, Call]]]] = [
         [(64, 4), (64, 8), (128, 8), (128, 16)],
         lambda: _broadcast(True),
     ),
+    (
+        *("jagged.bmm_kernel", "TMA_TILE TMA_WARPS TMA_STAGES TMA_RESIDENTS"),
+        # Each fits that many programs on a Hopper multiprocessor, and spills no register.
+        [
+            *(((128, 128, 64), 4, 3, 2), ((128, 128, 64), 8, 3, 2), ((128, 128, 32), 4, 6, 2)),
+            *(((128, 256, 64), 8, 3, 1), ((128, 256, 64), 8, 4, 1), ((256, 128, 64), 8, 4, 1)),
+            *(((64, 256, 32), 4, 4, 2), ((64, 128, 32), 4, 4, 3)),
+        ],
+        _bmm,
+    ),
     ("lanes.scan_plan", "SUMS", _SCAN_PLANS, lambda: _scan("cumsum")),
     ("lanes.scan_plan", "MAXIMA", _SCAN_PLANS, lambda: _scan("cummax")),
     ("lanes.scan_plan", "RANKS", _SCAN_PLANS, lambda: _scan("store_compressed")),
@@ -108,20 +128,28 @@ def _sweep(bench: Bench, index: int, choices: Sequence[tuple]) -> None:
             bench.record(**row, **quantiles([ms / 1e3 for ms in times]))
 
 
-def _jobs() -> Iterator[Job]:
-    for index, (_, names, choices, _) in enumerate(_SWEEPS):
+def _jobs(families: Sequence[str]) -> Iterator[Job]:
+    for index, (module, names, choices, _) in enumerate(_SWEEPS):
+        if module.partition(".")[0] not in families:
+            continue
         for start in range(0, len(choices), _CHOICES_A_JOB):
             some = choices[start : start + _CHOICES_A_JOB]
             yield Job(f"{names} from {some[0]}", _sweep, (index, some))
 
 
-def main() -> str | None:
+def main(arguments: Sequence[str] | None = None) -> str | None:
+    known = sorted({module.partition(".")[0] for module, *_ in _SWEEPS})
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.tuning")
+    parser.add_argument("families", nargs="*", default=known, help=f"of {', '.join(known)}")
+    families = parser.parse_args(arguments).families
+    if unknown := sorted(set(families) - set(known)):
+        return f"{unknown[0]!r} is not a family of kernels; choose from {', '.join(known)}"
     if not has_gpu():
         return "tuning needs a CUDA GPU"
     preload()
     with tempfile.TemporaryDirectory(prefix="serrate-tuning-") as folder:
         cores = len(os.sched_getaffinity(0))
-        runner = Runner(list(_jobs()), Path(folder), "cuda", cores, lambda row: None)
+        runner = Runner(list(_jobs(families)), Path(folder), "cuda", cores, lambda row: None)
         return None if runner.run(seconds=600, seconds_alone=10) else "a job failed"
 
 

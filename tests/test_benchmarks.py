@@ -2,6 +2,7 @@
 
 import os
 import sys
+from importlib import import_module
 from pathlib import Path
 from unittest import mock
 
@@ -15,7 +16,7 @@ ROOT = Path(__file__).parent.parent
 sys.path.append(str(ROOT))
 
 from benchmarks import __main__ as command  # noqa: E402
-from benchmarks import chart, models, reference, tables  # noqa: E402
+from benchmarks import chart, models, reference, tables, tuning  # noqa: E402
 from benchmarks.job import Bench, Job  # noqa: E402
 from benchmarks.parts import jobs_by_part  # noqa: E402
 from benchmarks.results import Recorder, Results, is_wrong  # noqa: E402
@@ -149,3 +150,13 @@ def test_bad_arguments_are_refused(arguments, message, capsys):
     with pytest.raises(SystemExit):
         command.main(arguments)
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("module", "names", "choices"), [sweep[:3] for sweep in tuning._SWEEPS])
+def test_a_sweep_includes_the_kernels_own_choice(module, names, choices):
+    constants = vars(import_module(f"serrate.plugins.{module}"))
+    assert tuple(constants[name] for name in names.split()) in choices
+
+
+def test_an_unknown_family_is_not_tuned():
+    assert "'bmm' is not a family of kernels; choose from broadcast" in tuning.main(["bmm"])

@@ -97,14 +97,20 @@ class Tuning(NamedTuple):
     pipelined: bool = False
 
 
+# Two programs to a multiprocessor, so that one multiplies while the other stores. On an H200 at
+# K = N = 256 that took 100 us, and one program with 128 x 256 tiles 104.
+TMA_TILE, TMA_WARPS, TMA_STAGES, TMA_RESIDENTS = (128, 128, 64), 4, 3, 2
+
+
 def choose_tuning(dtype: torch.dtype, k: int, n: int, tma: bool) -> Tuning:
     """Without TMA the tiles fit the 99 KiB of shared memory of the smallest GPUs."""
     if dtype == torch.float32:
         return Tuning(64, block_size(n, 64), block_size(k, 32), 4, 2, 8)
     if tma and n > 64:
-        # Two programs to a multiprocessor, so that one multiplies while the other stores. On an
-        # H200 at K = N = 256 that took 100 us, and one program with 128 x 256 tiles 104.
-        return Tuning(128, 128, block_size(k, 64), 4, 3, 2, pipelined=True)
+        rows, columns, depth = TMA_TILE
+        return Tuning(
+            rows, columns, block_size(k, depth), TMA_WARPS, TMA_STAGES, TMA_RESIDENTS, True
+        )
     return Tuning(128, block_size(n, 128), block_size(k, 32), 4, 3, 4)
 
 
