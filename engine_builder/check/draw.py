@@ -8,6 +8,7 @@ from zipfile import BadZipFile
 
 import numpy as np
 
+from ...plugins.launcher import cdiv
 from ..config import EngineConfig, TensorInfo
 from ..errors import BuildError, InputError
 from ..graph.dims import parse_dim, size_of
@@ -39,7 +40,7 @@ def largest_sizes(config: EngineConfig, on_gpu: bool) -> list[dict[str, int]]:
         elif name in row_dims(config) and not on_gpu:
             # Attention over one sequence of all the rows would take a CPU hours.
             most = [dims[dim].max - extra for dim, extra in counting.items()]
-            sizes = _sizes(config, min([-(-span.max // _CPU_SEQUENCE_ROWS), *most]), 1)
+            sizes = _sizes(config, min([cdiv(span.max, _CPU_SEQUENCE_ROWS), *most]), 1)
         found.append(_within_budget(config, sizes | {name: span.max}, name))
     return _distinct(found)
 

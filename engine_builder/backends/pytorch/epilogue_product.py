@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from ....plugins.launcher import cdiv
 from ...graph.dtypes import TORCH_FROM_NUMPY
 from .formulas import Formula
 from .fused_nodes import INTERLEAVE, Product
@@ -72,7 +73,7 @@ def epilogue_product(formula: Formula, weight: torch.Tensor, bias: torch.Tensor 
         if x.data_ptr() % 16 or x.stride(0) % 8 or x.stride(0) < depth or x.stride(1) != 1:
             x = torch.empty((rows, depth), dtype=x.dtype, device=device).copy_(x)
         with on_device(device):
-            kernel[(min(programs, -(-rows // _BLOCK_M) * -(-columns // _BLOCK_N)),)](
+            kernel[(min(programs, cdiv(rows, _BLOCK_M) * cdiv(columns, _BLOCK_N)),)](
                 TensorDescriptor.from_tensor(x, [_BLOCK_M, _BLOCK_K]),
                 described,
                 bias,

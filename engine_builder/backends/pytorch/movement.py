@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ....plugins.launcher import cdiv
 from ...graph.dtypes import TORCH_FROM_NUMPY, numpy_from_onnx
 from ...graph.walk import Node, describe, scalar_of
 from ...passes.value_rules import indexed_sizes
@@ -117,7 +118,7 @@ def _split(
     outputs: int,
 ) -> Sequence[Tensor]:
     size = x.shape[axis]
-    most = -(-size // outputs)
+    most = cdiv(size, outputs)
     even = [min(most, max(size - most * index, 0)) for index in range(outputs)]
     return x.split_with_sizes(split or even, axis)
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ....plugins.launcher import cdiv
 from ...graph.dtypes import BOOL, FLOATS, TORCH_FROM_NUMPY
 from ...graph.walk import is_constant
 from ..program import Run
@@ -98,7 +99,7 @@ def rows_run(
                 tensor = _as_matrix(tensor, rows, width if kind == "full" else 1)
             arguments += (tensor, tensor.stride(0))
         arguments += (*outputs, *scalars, rows)
-        count = -(-rows // block_rows) * tiles
+        count = cdiv(rows, block_rows) * tiles
         with on_device(device):
             for overlap in uncompiled | {may_overlap and count <= _MOST_TILES_TO_OVERLAP}:
                 kernel[(count,)](*arguments, overlap, num_warps=warps, launch_pdl=overlap)

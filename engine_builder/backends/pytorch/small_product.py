@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ....plugins.launcher import cdiv
 from ...graph.dtypes import TORCH_FROM_NUMPY
 from .epilogue_product import epilogue_lines
 from .fused_nodes import Linear, Product
@@ -35,7 +36,7 @@ def _kernel(plan: Linear, weight: torch.Tensor, has_bias: bool, block_n: int, bl
         "total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)",
     ]
     if can_overlap():
-        count = 1 << (-(-block_n * depth // 64) - 1).bit_length()
+        count = 1 << (cdiv(block_n * depth, 64) - 1).bit_length()
         prefetch = f"prefetch(weight, n * K, tl.minimum(n + BLOCK_N, N) * K, {count})"
         body += ["gdc_launch_dependents()", prefetch, "gdc_wait()"]
     if plan.combine:
@@ -63,7 +64,7 @@ def with_small_product(
     if block_n is None or weight.element_size() != 2 or weight.numel() > _MOST_WEIGHTS or depth % 8:
         return otherwise
     block_k = 64 if depth <= 64 else 128
-    stages = min(_SHARED_BYTES // (2 * block_k * (_BLOCK_M + block_n)), -(-depth // block_k))
+    stages = min(_SHARED_BYTES // (2 * block_k * (_BLOCK_M + block_n)), cdiv(depth, block_k))
     kernel, overlap = _kernel(plan, weight, bias is not None, block_n, block_k), can_overlap()
     width, scalars = (formula.width, formula.scalars) if formula else (columns, [])
     dtype = TORCH_FROM_NUMPY[formula.results[0][1].dtype] if formula else weight.dtype
@@ -76,7 +77,7 @@ def with_small_product(
         x, residual = (*operands, None)[:2]
         out = operands[1] if in_place else torch.empty((rows, width), dtype=dtype, device=device)
         with on_device(device):
-            kernel[-(-columns // block_n), -(-rows // _BLOCK_M)](
+            kernel[cdiv(columns, block_n), cdiv(rows, _BLOCK_M)](
                 x,
                 weight,
                 bias,
