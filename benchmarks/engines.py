@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -29,6 +30,7 @@ class Build:
     source: str = "fp32"  # the stock file's type
     check: bool = True
     tag: str = ""
+    alone: bool = False  # whether the other jobs wait for the build
 
     @property
     def contender(self) -> str:
@@ -86,13 +88,16 @@ def _engine_from_stock(bench: Bench, build: Build, source: Path) -> Path:
 def build_from_stock(bench: Bench, build: Build) -> None:
     _use_own_cache(bench, build)
     source = stock_file(bench, build.model, build.source)
-    start = bench.clock()
-    path = _engine_from_stock(bench, build, source)
+    with bench.alone() if build.alone else nullcontext():
+        start = bench.clock()
+        path = _engine_from_stock(bench, build, source)
+        seconds = round(bench.clock() - start, 1)
     bench.record(
         stage="build",
         engine=build.name,
         checked=build.check,
-        seconds=round(bench.clock() - start, 1),
+        alone=build.alone,
+        seconds=seconds,
         host_bytes=peak_host_bytes(),
         disk_bytes=sum(file.stat().st_size for file in path.iterdir()),
     )

@@ -90,7 +90,14 @@ def jobs_by_part(tiny: bool) -> dict[str, list[Job]]:
     quick_xxl = replace(xxl, check=False, tag="unchecked")
     return {
         "xxl": [*_timed(quick_xxl), _build(xxl), _eager(xxl), hardware],
-        "encoder": [*_timed(base), *_compiled(base), _eager(base), _served(base), hardware],
+        "encoder": [
+            *_timed(base),
+            _build(replace(base, tag="alone", alone=True)),
+            *_compiled(base),
+            _eager(base),
+            _served(base),
+            hardware,
+        ],
         "ranker": ranker_jobs(tiny),
         "tensorrt": [
             *_timed(on_tensorrt),

@@ -108,8 +108,9 @@ def _builds(parts: Parts) -> Lines:
             load = next(iter(parts[part].where(stage="load", engine=build["engine"])), {})
             model, backend, precision = str(build["engine"]).split()[:3]
             flag = "" if build["checked"] else ", `--no-check`"
+            alone = ", built alone" if build.get("alone") else ""
             yield [
-                *(_MODELS.get(model, model), f"`{backend}`, {precision}{flag}"),
+                *(_MODELS.get(model, model), f"`{backend}`, {precision}{flag}{alone}"),
                 judged(build["seconds"], most=limits.get("build"), digits=1),
                 judged(load.get("seconds"), most=limits.get("load"), digits=1),
                 *(field(build, key, 1e9, 1) for key in ("disk_bytes", "host_bytes")),
