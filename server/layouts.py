@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from .metadata import Signature, TensorSpec
-from .protocol import InferRequest, request_from_body
+from .protocol import InferRequest, json_end, request_from_body
 from .tensors import array_from_bytes
 
 _MOST_LAYOUTS, _LONGEST_JSON = 4096, 2048
@@ -25,9 +25,8 @@ class Layouts:
 
     def request(self, body: bytes, json_length: str | None) -> InferRequest:
         """What `request_from_body` gives."""
-        text = json_length or ""
-        start = int(text) if len(text) <= 4 and text.isascii() and text.isdigit() else 0
-        if not 0 < start <= min(_LONGEST_JSON, len(body)):
+        start = 0 if json_length is None else json_end(json_length, len(body))
+        if not 0 < start <= _LONGEST_JSON:
             return request_from_body(self._signature, body, json_length)
         key = body[:start], len(body)
         if (layout := self._known.get(key)) is None:

@@ -1,6 +1,6 @@
 """Decides what fits in one run: which requests may share it, and where to cut a large one."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 
 import numpy as np
 
@@ -27,15 +27,16 @@ class Planner:
         self._first_axes = {i.name: i.shape[0] for i in config.inputs if i.shape}
         self._most = [(dim, span.max) for dim, span in config.limits.dims.items()]
         self._padding = config.padding if config.limits.counts_packed_tokens else None
-        # The inputs' names and shapes -> a piece that had them, less its values.
-        self._by_shapes: dict[tuple, Piece] = {}
+        # The inputs' names and shapes -> their untrimmed load and merging key.
+        self._by_shapes: dict[tuple, tuple[Load, Hashable]] = {}
 
     def plan(self, inputs: Arrays) -> Plan:
         """Raises `InputError` for a request that the engine would refuse, whole or cut."""
         shapes = (*inputs, *[array.shape for array in inputs.values()])
         if known := self._by_shapes.get(shapes):
-            self._screen.check_values(inputs, known.load.sizes)
-            return Plan([Piece(inputs, self._trimmed(inputs, known.load), known.key)])
+            load, key = known
+            self._screen.check_values(inputs, load.sizes)
+            return Plan([Piece(inputs, self._trimmed(inputs, load), key)])
         try:
             sizes, refusal = self._screen.sizes(inputs), None
         except InputError as error:
@@ -43,9 +44,13 @@ class Planner:
                 raise
             sizes, refusal = self._screen.sizes_of_any_batch(inputs), str(error)
         self._screen.check_values(inputs, sizes)
-        if refusal is None:
-            self._remember(shapes, sizes)
-        whole = self._piece(inputs, sizes)
+        load, key = self._untrimmed(sizes)
+        # Only shapes that fit in one run whatever their mask holds.
+        if refusal is None and self._fits(load):
+            if len(self._by_shapes) >= _MOST_SHAPES:
+                self._by_shapes.clear()
+            self._by_shapes[shapes] = load, key
+        whole = Piece(inputs, self._trimmed(inputs, load), key)
         if refusal is None and self._fits(whole.load):
             return Plan([whole])
         if whole.key is None or not self.merger.can_cut(inputs):
@@ -69,23 +74,16 @@ class Planner:
         return load if self._fits(load) and self._area(sizes) - load.area <= allowed else None
 
     def _piece(self, inputs: Arrays, sizes: dict[str, int]) -> Piece:
-        _, load, key = self._untrimmed(sizes)
+        load, key = self._untrimmed(sizes)
         return Piece(inputs, self._trimmed(inputs, load), key)
 
-    def _remember(self, shapes: tuple, sizes: dict[str, int]) -> None:
-        """Only shapes that fit in one run whatever their mask holds."""
-        if self._fits((piece := self._untrimmed(sizes)).load):
-            if len(self._by_shapes) >= _MOST_SHAPES:
-                self._by_shapes.clear()
-            self._by_shapes[shapes] = piece
-
-    def _untrimmed(self, sizes: dict[str, int]) -> Piece:
+    def _untrimmed(self, sizes: dict[str, int]) -> tuple[Load, Hashable]:
         tokens = area = self._area(sizes)
         if self._rows and not self._padding:
             tokens = sum(sizes[dim] for dim in self._rows)
         sequences = self.merger.sequences(sizes) if self._has_sequences else None
         key = self.merger.key(sizes) if self._merges else None
-        return Piece({}, Load(sizes, sequences or 1, tokens, area), key)
+        return Load(sizes, sequences or 1, tokens, area), key
 
     def _trimmed(self, inputs: Arrays, load: Load) -> Load:
         if self._padding and self._padding.value in inputs[self._padding.input][:, -1].tolist():

@@ -36,7 +36,7 @@ class InferRequest:
 
 def request_from_body(signature: Signature, body: bytes, json_length: str | None) -> InferRequest:
     """`json_length` is the header's text. Sizes and values are left for the engine to judge."""
-    split = len(body) if json_length is None else _json_length(json_length, len(body))
+    split = len(body) if json_length is None else json_end(json_length, len(body))
     view = memoryview(body)
     if split == 0 and json_length is not None:
         return _raw_request(signature, view)
@@ -84,7 +84,8 @@ def body_from_outputs(
     return (b"".join([text, *blobs]), len(text)) if blobs else (text, None)
 
 
-def _json_length(text: str, body_length: int) -> int:
+def json_end(text: str, body_length: int) -> int:
+    """Where the JSON ends in the body, by the header's text."""
     if not (text.isascii() and text.isdigit() and len(text) < 20 and int(text) <= body_length):
         raise RequestError(
             f"{JSON_LENGTH_HEADER} is {quoted(text)} but must be the JSON's length in bytes, "
