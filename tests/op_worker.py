@@ -12,6 +12,7 @@ from importlib.metadata import version
 
 import pytest
 import torch
+from packaging.version import Version
 
 GUARD = 256
 FILL = 0xFF  # NaN as any float, so that an element never written shows
@@ -30,7 +31,7 @@ class Worker(ProcessPoolExecutor):
 
 
 def _release(package):
-    return tuple(int(part) for part in version(package).split(".")[:2])
+    return Version(version(package)).release
 
 
 def _start(interpret):
