@@ -109,10 +109,12 @@ def _builds(parts: Parts) -> Lines:
             model, backend, precision = str(build["engine"]).split()[:3]
             flag = "" if build["checked"] else ", `--no-check`"
             alone = ", built alone" if build.get("alone") else ""
+            # An engine that is built alone is never loaded, so it has no load to miss.
+            load_limit = None if alone else limits.get("load")
             yield [
                 *(_MODELS.get(model, model), f"`{backend}`, {precision}{flag}{alone}"),
                 judged(build["seconds"], most=limits.get("build"), digits=1),
-                judged(load.get("seconds"), most=limits.get("load"), digits=1),
+                judged(load.get("seconds"), most=load_limit, digits=1),
                 *(field(build, key, 1e9, 1) for key in ("disk_bytes", "host_bytes")),
                 *(field(load, key, 1e9, 1) for key in ("host_bytes", "gpu_bytes")),
             ]

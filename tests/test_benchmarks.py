@@ -124,6 +124,14 @@ def test_a_miss_is_marked_and_a_wrong_output_gets_no_time():
     assert "wrong output from serrate torch bf16 at 32 x 512" in page
 
 
+@pytest.mark.parametrize("alone", [False, True])
+def test_a_missing_load_is_a_miss_unless_only_the_build_is_timed(alone):
+    build = {"job": "a", "stage": "build", "engine": "t5-base torch bf16", "checked": True}
+    results = Results({}, [build | {"seconds": 13, "alone": alone}])
+    page = tables.page_with_tables(PAGES, {"encoder": results})
+    assert ("misses ≤ 15" in page) != alone
+
+
 def test_the_streamed_export_gives_hugging_faces_answer(tmp_path):
     model = models.seeded_model("t5-tiny")
     inputs = models.Workload(3, 20, skewed=True).inputs(models.SIZES["t5-tiny"])
