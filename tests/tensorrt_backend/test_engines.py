@@ -1,5 +1,6 @@
 """Engines that run, with whichever TensorRT is installed."""
 
+import ctypes
 import gc
 import json
 import logging
@@ -17,7 +18,7 @@ from tensorrt_support import needs_any, notes_of, op_onnx
 from text_models import tiny_model, tiny_onnx
 
 from serrate.engine_builder import CheckError, EngineError, InputError, build_engine, load_engine
-from serrate.engine_builder.backends.tensorrt import plan_set
+from serrate.engine_builder.backends.tensorrt import plan_set, plan_step
 from serrate.engine_builder.inspection.cli import main as inspect_engine
 
 pytestmark = [pytest.mark.gpu, needs_any]
@@ -79,24 +80,36 @@ def test_it_answers_through_serve_engine(path):
     assert unmasked_error(found, hugging_face(tiny_model("flan"), batch), batch) < 2e-5
 
 
-def resident_bytes():
-    with open("/proc/self/statm") as file:
-        return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+class HeapInfo(ctypes.Structure):
+    """glibc's `struct mallinfo2`."""
+
+    _fields_ = [("counts", ctypes.c_size_t * 10)]
+
+
+def heap_bytes():
+    """In use. Resident memory would add tens of megabytes of fragmentation."""
+    mallinfo2 = ctypes.CDLL(None).mallinfo2
+    mallinfo2.restype = HeapInfo
+    counts = mallinfo2().counts
+    mapped, allocated = counts[4], counts[7]
+    return mapped + allocated
 
 
 def memory_growth(engine, make_inputs, runs=10_000):
-    """Bytes gained in PyTorch's allocator and on the host, after the first fifth of the runs.
+    """Bytes gained in PyTorch's allocator and on the heap, from the second fifth of the runs to
+    the last. The least of each counts, because TensorRT-RTX's cache fills and is dropped in turns.
 
     TensorRT's own GPU memory shows only in the device's total, which other processes change too.
     """
     random, marks = np.random.default_rng(0), []
-    for count in (runs // 5, runs - runs // 5):
-        for _ in range(count):
-            engine.run(make_inputs(random))
-        gc.collect()
-        free, _ = torch.cuda.mem_get_info()
-        marks.append(np.array([torch.cuda.memory_reserved(), resident_bytes(), -free]))
-    growth = marks[1] - marks[0]
+    gc.collect()
+    for run in range(runs):
+        engine.run(make_inputs(random))
+        if run % 20 == 0:
+            free, _ = torch.cuda.mem_get_info()
+            marks.append([torch.cuda.memory_reserved(), heap_bytes(), -free])
+    fifths = np.array_split(np.array(marks), 5)
+    growth = fifths[-1].min(axis=0) - fifths[1].min(axis=0)
     print("growth in bytes:", growth)
     if "PYTEST_XDIST_WORKER" not in os.environ:
         assert growth[2] <= 2**24
@@ -112,7 +125,9 @@ def test_ten_thousand_changing_batches_leave_memory_flat(path):
         assert (memory_growth(engine, batch) <= [2**22, 2**23]).all()
 
 
-def test_ten_thousand_shapes_without_buckets_leave_memory_flat(tmp_path):
+@pytest.mark.parametrize("step", [1, 10], ids=["ever new shapes", "400 shapes"])
+def test_ten_thousand_runs_without_buckets_leave_memory_flat(tmp_path, monkeypatch, step):
+    monkeypatch.setattr(plan_step, "_MOST_RUNS", 1000)
     text = """g (float[rows, columns] x) => (float[rows, rows] y) {
         t = Transpose(x)  p = MatMul(x, t)  y = Softmax(p)
     }"""
@@ -120,11 +135,11 @@ def test_ten_thousand_shapes_without_buckets_leave_memory_flat(tmp_path):
     path = build_engine(model, backend="tensorrt", max_shapes="x:200x200")
 
     def inputs(random):
-        rows, columns = random.integers(1, 201, 2)
+        rows, columns = step * random.integers(1, 200 // step + 1, 2)
         return {"x": values[: rows * columns].reshape(rows, columns)}
 
     with load_engine(path) as engine:
-        assert (memory_growth(engine, inputs) <= [2**22, 2**24]).all()
+        assert (memory_growth(engine, inputs) <= 2**22).all()
 
 
 def test_nodes_that_tensorrt_lacks_run_between_plans(tmp_path):

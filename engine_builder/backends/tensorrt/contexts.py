@@ -22,8 +22,12 @@ class ContextFactory:
         self._configs: dict[tuple[int, bool], Any] = {}
 
     def afresh(self) -> "ContextFactory":
-        """A factory with the kernels so far, whose cache has met no shape."""
-        return ContextFactory(self._trt, self._runtime, bytes(self._kernels.serialize() or b""))
+        """A factory whose cache has met no shape. All its successors start from the same kernels,
+        because TensorRT-RTX seems never to free a serialised cache."""
+        kernels = self._store
+        if not isinstance(kernels, bytes):
+            kernels = bytes(self._kernels.serialize() or b"")
+        return ContextFactory(self._trt, self._runtime, kernels)
 
     def context(self, engine: Any, profile: int, stream: int, specialised: bool) -> Any:
         trt = self._trt

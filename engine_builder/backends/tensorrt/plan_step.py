@@ -21,6 +21,8 @@ Shapes = tuple[tuple[int, ...], ...]
 _MOST_SPECIALISED = 64
 # Its cache of kernels also grows with each shape that it runs (90 MB after 1536), until replaced.
 _MOST_MET = 512
+# A run at a shape that it has met before adds about 0.9 kB.
+_MOST_RUNS = 2**16
 
 
 class Plan:
@@ -98,11 +100,14 @@ class _Runner:
         self._ready: _Ready | None = None
         self._factory = plan.factory
         self._met: set[Shapes] = set()
+        self._runs = 0
 
     def __call__(self, *tensors: torch.Tensor) -> Sequence[torch.Tensor]:
         plan, stream = self._plan, torch.cuda.current_stream().cuda_stream
-        shapes, ready = tuple(tuple(tensor.shape) for tensor in tensors), self._ready
-        if ready is None or ready.shapes != shapes:
+        shapes = tuple(tuple(tensor.shape) for tensor in tensors)
+        if plan.factory.remembers_shapes:
+            self._meet(shapes)
+        if (ready := self._ready) is None or ready.shapes != shapes:
             self._ready = ready = None
             ready = self._ready = self._reshape(shapes, stream)
         context, device = ready.context, plan.device
@@ -124,17 +129,16 @@ class _Runner:
         return outputs if plan.places is None else [outputs[i][part] for i, part in plan.places]
 
     def _meet(self, shapes: Shapes) -> None:
-        if len(self._met) >= _MOST_MET and shapes not in self._met:
+        if self._runs >= _MOST_RUNS or (len(self._met) >= _MOST_MET and shapes not in self._met):
             # A context must outlive its work, on whichever stream that is.
             torch.cuda.synchronize(self._plan.device)
-            self._contexts, self._met = {}, set()
-            self._factory = self._plan.factory.afresh()
+            self._contexts, self._ready, self._met, self._runs = {}, None, set(), 0
+            self._factory = self._factory.afresh()
         self._met.add(shapes)
+        self._runs += 1
 
     def _reshape(self, shapes: Shapes, stream: int) -> _Ready:
         plan = self._plan
-        if plan.factory.remembers_shapes:
-            self._meet(shapes)
         profile = plan.profile_for(shapes)
         if profile not in self._contexts:
             specialised = self._for_graph and plan.may_specialise(shapes)
