@@ -80,6 +80,11 @@ def test_it_answers_through_serve_engine(path):
     assert unmasked_error(found, hugging_face(tiny_model("flan"), batch), batch) < 2e-5
 
 
+def resident_bytes():
+    with open("/proc/self/statm") as file:
+        return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
 class HeapInfo(ctypes.Structure):
     """glibc's `struct mallinfo2`."""
 
@@ -87,7 +92,7 @@ class HeapInfo(ctypes.Structure):
 
 
 def heap_bytes():
-    """In use. Resident memory would add tens of megabytes of fragmentation."""
+    """In use. It shows a slow leak that fragmentation hides in resident memory."""
     mallinfo2 = ctypes.CDLL(None).mallinfo2
     mallinfo2.restype = HeapInfo
     counts = mallinfo2().counts
@@ -96,24 +101,26 @@ def heap_bytes():
 
 
 def memory_growth(engine, make_inputs, runs=10_000):
-    """Bytes gained in PyTorch's allocator and on the heap, from the second fifth of the runs to
-    the last. The least of each counts, because TensorRT-RTX's cache fills and is dropped in turns.
+    """Bytes gained in PyTorch's allocator, on the host and in its heap, after the first fifth of
+    the runs. The heap counts at its lowest, as TensorRT-RTX's cache fills and is dropped in turns.
 
     TensorRT's own GPU memory shows only in the device's total, which other processes change too.
     """
-    random, marks = np.random.default_rng(0), []
-    gc.collect()
-    for run in range(runs):
-        engine.run(make_inputs(random))
-        if run % 20 == 0:
-            free, _ = torch.cuda.mem_get_info()
-            marks.append([torch.cuda.memory_reserved(), heap_bytes(), -free])
-    fifths = np.array_split(np.array(marks), 5)
-    growth = fifths[-1].min(axis=0) - fifths[1].min(axis=0)
+    random, marks, heap = np.random.default_rng(0), [], []
+    for count in (runs // 5, runs - runs // 5):
+        for run in range(count):
+            engine.run(make_inputs(random))
+            if run % 20 == 0:
+                heap.append(heap_bytes())
+        gc.collect()
+        free, _ = torch.cuda.mem_get_info()
+        marks.append(np.array([torch.cuda.memory_reserved(), resident_bytes(), -free]))
+    lows = [fifth.min() for fifth in np.array_split(heap, 5)]
+    growth = np.append(marks[1] - marks[0], lows[-1] - lows[1])
     print("growth in bytes:", growth)
     if "PYTEST_XDIST_WORKER" not in os.environ:
         assert growth[2] <= 2**24
-    return growth[:2]
+    return growth[[0, 1, 3]]
 
 
 def test_ten_thousand_changing_batches_leave_memory_flat(path):
@@ -122,7 +129,7 @@ def test_ten_thousand_changing_batches_leave_memory_flat(path):
         return padded_batch(random.integers(1, min(256, 1024 // rows) + 1, rows).tolist())
 
     with load_engine(path) as engine:
-        assert (memory_growth(engine, batch) <= [2**22, 2**23]).all()
+        assert (memory_growth(engine, batch) <= [2**22, 2**23, 2**23]).all()
 
 
 @pytest.mark.parametrize("step", [1, 10], ids=["ever new shapes", "400 shapes"])
@@ -139,7 +146,7 @@ def test_ten_thousand_runs_without_buckets_leave_memory_flat(tmp_path, monkeypat
         return {"x": values[: rows * columns].reshape(rows, columns)}
 
     with load_engine(path) as engine:
-        assert (memory_growth(engine, inputs) <= 2**22).all()
+        assert (memory_growth(engine, inputs) <= [2**22, 2**24, 2**22]).all()
 
 
 def test_nodes_that_tensorrt_lacks_run_between_plans(tmp_path):
