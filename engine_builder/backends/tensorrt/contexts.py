@@ -22,8 +22,7 @@ class ContextFactory:
         self._configs: dict[tuple[int, bool], Any] = {}
 
     def afresh(self) -> "ContextFactory":
-        """A factory whose cache has met no shape. All its successors start from the same kernels,
-        because TensorRT-RTX seems never to free a serialised cache."""
+        """A factory whose cache has met no shape, but has the kernels compiled for the first."""
         kernels = self._store
         if not isinstance(kernels, bytes):
             kernels = bytes(self._kernels.serialize() or b"")

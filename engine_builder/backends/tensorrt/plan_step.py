@@ -21,7 +21,7 @@ Shapes = tuple[tuple[int, ...], ...]
 _MOST_SPECIALISED = 64
 # Its cache of kernels also grows with each shape that it runs (90 MB after 1536), until replaced.
 _MOST_MET = 512
-# A run at a shape that it has met before adds about 0.9 kB.
+# A context gains about 0.9 kB a run. Replacing it loses 0.7 MB for good, so that must be rare.
 _MOST_RUNS = 2**16
 
 
