@@ -1,7 +1,9 @@
 import os
+from importlib.util import find_spec
 
 import pytest
 import torch
+from support.kernels import op_worker
 
 # ONNX Runtime otherwise reports to its makers from every process that imports it.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -13,3 +15,20 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
         if item.get_closest_marker("hub") and os.environ.get("HF_HUB_OFFLINE") == "1":
             item.add_marker(pytest.mark.skip(reason="downloads a model, and HF_HUB_OFFLINE is set"))
+
+
+def _worker(interpret):
+    if find_spec("triton") is None:
+        pytest.skip("needs Triton")
+    with op_worker.Worker(interpret) as worker:
+        yield worker
+
+
+@pytest.fixture(scope="session")
+def interpreter():
+    yield from _worker(interpret=True)
+
+
+@pytest.fixture(scope="session")
+def compiler():
+    yield from _worker(interpret=False)

@@ -6,10 +6,10 @@ from importlib import import_module
 from pathlib import Path
 from unittest import mock
 
-import benchmark_jobs
 import onnxruntime
 import pytest
 import torch
+from support import benchmark_jobs
 
 ROOT = Path(__file__).parent.parent
 # The benchmarks are not part of the installed package.

@@ -3,7 +3,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from text_models import tiny_onnx
+from support.models.text import tiny_onnx
 
 ROOT = Path(__file__).parents[1]
 

@@ -13,8 +13,8 @@ import httpx
 import numpy as np
 import pytest
 import yaml
-from ray_cluster import SCRIPTS, cluster, descendants, free_port, running
-from serving import assert_error, engine_from_text, json_request
+from support.servers.ray_cluster import SCRIPTS, cluster, descendants, free_port, running
+from support.servers.serving import assert_error, engine_from_text, json_request
 
 from serrate.server.errors import ServeError
 

@@ -1,8 +1,8 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from serving import engine_from_text, serving
-from text_models import tiny_onnx
+from support.models.text import tiny_onnx
+from support.servers.serving import engine_from_text, serving
 
 INTEGERS = (np.uint8, np.uint16, np.uint32, np.uint64, np.int8, np.int16, np.int32, np.int64)
 FLOATS = (np.float16, ml_dtypes.bfloat16, np.float32, np.float64)
@@ -114,7 +114,7 @@ def hungry_engine(folder):
 
 @pytest.fixture(scope="session")
 def jagged_engine(folder):
-    from jagged_models import export_two_sides
+    from support.models.jagged import export_two_sides
 
     from serrate.engine_builder import build_engine
 

@@ -8,8 +8,8 @@ import zlib
 
 import numpy as np
 import pytest
-from jagged_models import two_sides_inputs
-from serving import (
+from support.models.jagged import two_sides_inputs
+from support.servers.serving import (
     JSON_LENGTH,
     assert_error,
     binary_request,

@@ -2,8 +2,10 @@
 
 import numpy as np
 import pytest
-from jagged_models import assert_two_sides, two_sides_inputs
-from serving import (
+from support.graphs.small import hugging_face, padded_batch, unmasked_error
+from support.models.jagged import assert_two_sides, two_sides_inputs
+from support.models.text import tiny_model
+from support.servers.serving import (
     JSON_LENGTH,
     assert_error,
     binary_outputs,
@@ -12,8 +14,6 @@ from serving import (
     reply_on,
     serving,
 )
-from small_graphs import hugging_face, padded_batch, unmasked_error
-from text_models import tiny_model
 
 
 def in_runs(server, model, requests):

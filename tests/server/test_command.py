@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from serving import SERVE_ENGINE, assert_error, serving
+from support.servers.serving import SERVE_ENGINE, assert_error, serving
 
 from serrate.server.cli import setup_from_flags
 

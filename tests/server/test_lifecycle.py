@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 import httpx
 import numpy as np
 import pytest
-from serving import (
+from support.servers.serving import (
     assert_error,
     binary_outputs,
     engine_from_text,

@@ -6,7 +6,7 @@ import shutil
 import subprocess
 
 import pytest
-from jagged_models import two_sides_inputs
+from support.models.jagged import two_sides_inputs
 
 pytestmark = pytest.mark.skipif(
     shutil.which("perf_analyzer") is None, reason="perf_analyzer is not on PATH"

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from serving import serving
-from text_models import Encoder, pretrained_model, pretrained_onnx
+from support.models.text import Encoder, pretrained_model, pretrained_onnx
+from support.servers.serving import serving
 
 pytestmark = pytest.mark.hub
 

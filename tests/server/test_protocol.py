@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from serving import (
+from support.servers.serving import (
     JSON_LENGTH,
     assert_error,
     binary_outputs,

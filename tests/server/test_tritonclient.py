@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 import torch
-from jagged_models import assert_two_sides, two_sides_inputs
-from text_models import Encoder, example_inputs, tiny_model
+from support.models.jagged import assert_two_sides, two_sides_inputs
+from support.models.text import Encoder, example_inputs, tiny_model
 
 triton = pytest.importorskip("tritonclient.http", reason="tritonclient[http] is not installed")
 utils = pytest.importorskip("tritonclient.utils", reason="tritonclient[http] is not installed")

@@ -3,8 +3,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from serving import serving
-from text_models import Encoder, example_inputs, tiny_model, tiny_onnx
+from support.models.text import Encoder, example_inputs, tiny_model, tiny_onnx
+from support.servers.serving import serving
 
 
 @pytest.mark.gpu

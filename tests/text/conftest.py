@@ -1,7 +1,7 @@
 import pytest
 import torch
-from sentence_models import save_bert, save_t5_embedder
-from serving import serving
+from support.models.sentence import save_bert, save_t5_embedder
+from support.servers.serving import serving
 
 from serrate.engine_builder import build_engine
 

@@ -7,7 +7,7 @@ import pytest
 import tokenizers
 import torch
 from packaging.version import Version
-from sentence_models import LIMIT, PROMPTS, save_bert
+from support.models.sentence import LIMIT, PROMPTS, save_bert
 
 from serrate.engine_builder import BuildError, CheckError, build_engine, load_engine
 from serrate.engine_builder.folder import read_config

@@ -9,8 +9,8 @@ import numpy as np
 import openai
 import pytest
 import torch
-from sentence_models import LIMIT, TEXTS
-from serving import assert_error, serving
+from support.models.sentence import LIMIT, TEXTS
+from support.servers.serving import assert_error, serving
 
 from serrate.engine_builder.folder import read_config, write_config
 

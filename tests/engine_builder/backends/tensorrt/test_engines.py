@@ -1,0 +1,245 @@
+"""Engines that run, with whichever TensorRT is installed."""
+
+import ctypes
+import gc
+import json
+import logging
+import os
+import shutil
+import zlib
+
+import numpy as np
+import pytest
+import torch
+from support.graphs.small import hugging_face, padded_batch, unmasked_error, write_model
+from support.models.text import tiny_model, tiny_onnx
+from support.op_cases.registry import CASES, MODELLED
+from support.servers.serving import serving
+from support.tensorrt import needs_any, notes_of, op_onnx
+
+from serrate.engine_builder import CheckError, EngineError, InputError, build_engine, load_engine
+from serrate.engine_builder.backends.tensorrt import plan_set, plan_step
+from serrate.engine_builder.inspection.cli import main as inspect_engine
+from serrate.engine_builder.runtime import whole
+
+pytestmark = [pytest.mark.gpu, needs_any]
+OUTPUT = "last_hidden_state"
+LIMITS = {"backend": "tensorrt", "max_batch_size": 16, "max_seq_len": 256, "max_num_tokens": 1024}
+
+
+@pytest.fixture(scope="module")
+def path(tmp_path_factory):
+    return build_engine(tiny_onnx("flan"), tmp_path_factory.mktemp("plans") / "flan", **LIMITS)
+
+
+def allowed_error(engine):
+    return engine.config.check.errors[OUTPUT].allowed
+
+
+def rewrite_config(path, change):
+    config = json.loads((path / "config.json").read_text())
+    change(config)
+    (path / "config.json").write_text(json.dumps(config))
+
+
+@pytest.mark.parametrize(
+    ("kind", "precision"), [("flan", "bf16"), ("mpnet", "fp16"), ("bert", "fp32")]
+)
+def test_an_encoder_matches_hugging_face(kind, precision, tmp_path):
+    path = build_engine(tiny_onnx(kind), tmp_path / "e", precision=precision, **LIMITS)
+    with load_engine(path) as engine:
+        assert engine.config.check.status == "passed" and engine.graph_count
+        assert "torch backend" not in notes_of(path)
+        for lengths in ([1], [128], [129, 3, 60], [256] * 4, [2] * 16):
+            batch = padded_batch(lengths)
+            expected = hugging_face(tiny_model(kind), batch)
+            assert unmasked_error(engine.run(batch)[OUTPUT], expected, batch) < allowed_error(
+                engine
+            )
+
+
+@pytest.mark.parametrize("name", MODELLED)
+def test_a_model_that_calls_an_op_matches_pytorch(name, tmp_path):
+    case = CASES[name]
+    samples = {key: tensor.numpy() for key, tensor in case.inputs(9).items()}
+    path = build_engine(op_onnx(name), tmp_path / "e", backend="tensorrt", samples=samples)
+    with load_engine(path) as engine:
+        # The third run of a shape replays a CUDA graph.
+        for seed, size in enumerate((9, 20, 9, 9, 20)):
+            inputs = case.inputs(size, seed=seed)
+            found, expected = engine.run(inputs)["output"], case.model()(**inputs)
+            allowed = engine.config.check.errors["output"].allowed
+            assert (found - expected).double().norm() <= allowed * expected.double().norm()
+        # Both sizes of a jagged model fall in one bucket.
+        assert engine.graph_count == (1 if engine.config.rows_are_independent else 2)
+
+
+def test_it_answers_through_serve_engine(path):
+    batch = padded_batch([40, 7, 22])
+    with serving(path) as server:
+        found = server.run("flan", batch)[OUTPUT]
+    assert unmasked_error(found, hugging_face(tiny_model("flan"), batch), batch) < 2e-5
+
+
+def resident_bytes():
+    """Less the free pages that glibc would keep."""
+    ctypes.CDLL(None).malloc_trim(0)
+    with open("/proc/self/statm") as file:
+        return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+class HeapInfo(ctypes.Structure):
+    """glibc's `struct mallinfo2`."""
+
+    _fields_ = [("counts", ctypes.c_size_t * 10)]
+
+
+def heap_bytes():
+    """In use. It shows a slow leak that fragmentation hides in resident memory."""
+    mallinfo2 = ctypes.CDLL(None).mallinfo2
+    mallinfo2.restype = HeapInfo
+    counts = mallinfo2().counts
+    mapped, allocated = counts[4], counts[7]
+    return mapped + allocated
+
+
+def memory_growth(engine, make_inputs, runs=10_000):
+    """Bytes gained in PyTorch's allocator, on the host and in its heap, after the first fifth of
+    the runs. The heap counts at its lowest, as TensorRT-RTX's cache fills and is dropped in turns.
+
+    TensorRT's own GPU memory shows only in the device's total, which other processes change too.
+    """
+    random, marks, heap = np.random.default_rng(0), [], []
+    for count in (runs // 5, runs - runs // 5):
+        for run in range(count):
+            engine.run(make_inputs(random))
+            if run % 20 == 0:
+                heap.append(heap_bytes())
+        gc.collect()
+        free, _ = torch.cuda.mem_get_info()
+        marks.append(np.array([torch.cuda.memory_reserved(), resident_bytes(), -free]))
+    lows = [fifth.min() for fifth in np.array_split(heap, 5)]
+    growth = np.append(marks[1] - marks[0], lows[-1] - lows[1])
+    print("growth in bytes:", growth)
+    if "PYTEST_XDIST_WORKER" not in os.environ:
+        assert growth[2] <= 2**24
+    return growth[[0, 1, 3]]
+
+
+def test_ten_thousand_changing_batches_leave_memory_flat(path):
+    def batch(random):
+        rows = int(random.integers(1, 17))
+        return padded_batch(random.integers(1, min(256, 1024 // rows) + 1, rows).tolist())
+
+    with load_engine(path) as engine:
+        assert (memory_growth(engine, batch) <= [2**22, 2**23, 2**23]).all()
+
+
+# TensorRT-RTX loses 0.7 MB with each context, and 8000 new shapes take 16 of them.
+@pytest.mark.parametrize(
+    ("step", "lost"), [(1, 16 * 700_000), (10, 0)], ids=["ever new shapes", "400 shapes"]
+)
+def test_runs_without_buckets_keep_only_what_contexts_lose(tmp_path, monkeypatch, step, lost):
+    # With no run in a CUDA graph, both readings of 400 shapes then follow a fresh start.
+    monkeypatch.setattr(whole, "MOST_GRAPHS", 0)
+    monkeypatch.setattr(plan_step, "_MOST_RUNS", 1999)
+    text = """g (float[rows, columns] x) => (float[rows, rows] y) {
+        t = Transpose(x)  p = MatMul(x, t)  y = Softmax(p)
+    }"""
+    model, values = write_model(tmp_path, text), np.ones(200 * 200, np.float32)
+    path = build_engine(model, backend="tensorrt", max_shapes="x:200x200")
+
+    def inputs(random):
+        rows, columns = step * random.integers(1, 200 // step + 1, 2)
+        return {"x": values[: rows * columns].reshape(rows, columns)}
+
+    with load_engine(path) as engine:
+        assert (memory_growth(engine, inputs) <= [2**22, 2**24 + lost, 2**22 + lost]).all()
+
+
+def test_nodes_that_tensorrt_lacks_run_between_plans(tmp_path):
+    text = """g (float[n, 3, 3] x) => (float[n] y, int16[n, 3, 3] z) {
+        a = Tanh(x)  d = Cast<to = 11>(a)  s = Mul(d, d)  f = Cast<to = 1>(s)
+        t = Det(f)  y = Neg(t)  z = Cast<to = 5>(x)
+    }"""
+    x = 3 * np.random.default_rng(0).standard_normal((5, 3, 3), np.float32)
+    with load_engine(build_engine(write_model(tmp_path, text), backend="tensorrt")) as engine:
+        found = engine.run({"x": x})
+    np.testing.assert_allclose(found["y"], -np.linalg.det(np.tanh(x) ** 2), atol=1e-5)
+    np.testing.assert_array_equal(found["z"], x.astype(np.int16))
+
+
+def test_an_ops_refusal_reaches_the_caller_and_the_engine_lives_on(tmp_path):
+    case = CASES["relative_attention_bias"]
+    samples = {"scores": case.inputs(9)["scores"].numpy()}
+    text = """g (float[3, a, b] scores, float[3, 16] table) => (float[3, a, b] y) {
+        one = Constant<value = int64 {1}>()  shape = Shape(scores)  a = Gather(shape, one)
+        last = Sub(a, one)
+        bias = tensorrt_llm.relative_attention_bias<num_head = 3, num_bucket = 16,
+            is_bidirectional = 1, max_distance = 20>(scores, table, last)
+        y = Add(scores, bias)
+    }"""
+    samples["table"] = np.ones((3, 16), np.float32)
+    path = build_engine(write_model(tmp_path, text), backend="tensorrt", samples=samples)
+    with load_engine(path) as engine:
+        with pytest.raises(InputError, match=r"out has shape \[3, 9, 4\]"):
+            engine.run(samples | {"scores": samples["scores"][..., :4].copy()})
+        np.testing.assert_array_equal(engine.run(samples)["y"], samples["scores"] + 1)
+
+
+def test_plans_from_another_gpu_are_compiled_again_with_a_warning(path, tmp_path, caplog):
+    copy = shutil.copytree(path, tmp_path / "copy")
+    rewrite_config(copy, lambda config: config["tensorrt"].update(gpu="Other GPU", version="0.1"))
+    before = {file.name: file.read_bytes() for file in copy.iterdir()}
+    batch = padded_batch([30, 4])
+    with caplog.at_level(logging.WARNING, "serrate"), load_engine(copy) as engine:
+        found = engine.run(batch)[OUTPUT]
+    assert "0.1 on Other GPU" in caplog.text and torch.cuda.get_device_name() in caplog.text
+    assert unmasked_error(found, hugging_face(tiny_model("flan"), batch), batch) < 2e-5
+    assert before == {file.name: file.read_bytes() for file in copy.iterdir()}
+
+
+@pytest.mark.parametrize("damage", ["cut", "zeroed"])
+def test_a_damaged_plan_is_an_error_even_with_a_matching_checksum(path, tmp_path, damage):
+    copy = shutil.copytree(path, tmp_path / "copy")
+    plan = copy / "segment-0.plan"
+    data = plan.read_bytes()
+    data = data[: len(data) // 2] if damage == "cut" else bytes(len(data))
+    plan.write_bytes(data)
+    rewrite_config(copy, lambda c: c["files"].update({plan.name: [len(data), zlib.crc32(data)]}))
+    with pytest.raises(EngineError, match=r"segment-0\.plan.*build the engine again"):
+        load_engine(copy)
+
+
+def test_auto_warns_and_takes_torch_when_a_plan_fails_the_check(tmp_path, caplog, monkeypatch):
+    def mistranslate(part):
+        for node in part.nodes:
+            node.op = "Cos" if node.op == "Sin" else node.op
+
+    monkeypatch.setattr(plan_set, "make_plugin_layers", mistranslate)
+    model = write_model(tmp_path, "g (float[n] x) => (float[n] y) { y = Sin(x) }")
+    with pytest.raises(CheckError):
+        build_engine(model, backend="tensorrt")
+    x = np.linspace(-1, 1, 9, dtype=np.float32)
+    with load_engine(build_engine(model)) as engine:
+        assert engine.config.backend == "torch" and "TensorRT failed" in caplog.text
+        np.testing.assert_allclose(engine.run({"x": x})["y"], np.sin(x), atol=1e-6)
+
+
+def test_inspect_engine_times_its_steps(path, capsys):
+    assert inspect_engine([str(path), "--bench", "--runs=2"]) == 0
+    shown = capsys.readouterr().out
+    assert "%  jagged_attention" in shown and "the whole run" in shown
+
+
+def test_the_cache_is_written_and_a_damaged_one_is_ignored(path, cache_folder):
+    load_engine(path).close()
+    gc.collect()
+    files = list((cache_folder / "tensorrt").iterdir())
+    assert files
+    for file in files:
+        file.write_bytes(file.read_bytes()[:-9])
+    batch = padded_batch([12])
+    with load_engine(path) as engine:
+        found = engine.run(batch)[OUTPUT]
+    assert unmasked_error(found, hugging_face(tiny_model("flan"), batch), batch) < 2e-5

@@ -1,0 +1,78 @@
+"""Models that are not text encoders, and ONNX's own Attention node, against ONNX Runtime."""
+
+import numpy as np
+import onnxruntime
+import pytest
+from support.graphs.small import assert_as_onnxruntime, write_model
+from support.models.zoo import ARCHITECTURES, export_model, inputs_for, tiny
+
+from serrate.engine_builder import build_engine, load_engine
+
+
+def assert_matches(model, kind, path, backend):
+    feed = {name: values for name, (values, _) in inputs_for(kind, model.config, 3, 21).items()}
+    sizes = {"max_batch_size": 4} | ({"max_seq_len": 32} if "input_ids" in feed else {})
+    engine = load_engine(build_engine(path, backend=backend, **sizes), "cpu")
+    (found,), (expected,) = (
+        engine.run(feed).values(),
+        onnxruntime.InferenceSession(path).run(None, feed),
+    )
+    kept = feed["attention_mask"] == 1 if "attention_mask" in feed else ...
+    (error,) = engine.config.check.errors.values()
+    assert np.linalg.norm((found - expected)[kept]) <= error.allowed * np.linalg.norm(
+        expected[kept]
+    )
+    assert not any(note.startswith("fallback") for note in engine.config.notes)
+    return engine.config
+
+
+@pytest.mark.parametrize("kind", ARCHITECTURES)
+def test_it_builds_with_only_its_sizes(tmp_path, kind):
+    model = tiny(kind)
+    path = export_model(kind, model, tmp_path / "model.onnx")
+    for backend in ("onnxruntime", "torch"):
+        assert_matches(model, kind, path, backend)
+
+
+def test_the_attention_node_is_fused_and_its_padding_removed(tmp_path):
+    text = """g (float[b, t, 8] x, bool[b, t] mask) => (float[b, t, 8] y)
+    <int64[2] middle = {1, 2}, int64[1] one = {1}> {
+        row = Unsqueeze(mask, middle)
+        length = Shape <start = 1> (mask)
+        square = Concat <axis = 0> (one, one, length, one)
+        keys = Tile(row, square)
+        k = Tanh(x)
+        y = Attention <q_num_heads = 2, kv_num_heads = 2> (x, k, x, keys)
+    }"""
+    path = write_model(tmp_path, text, opset=23)
+    engine = load_engine(build_engine(path, max_seq_len=32))
+    assert engine.config.plugins == {"jagged_attention": 1}
+    assert "padding: removed" in engine.config.notes
+    mask = np.arange(9) < np.array([[9], [4]])
+    feed = {"x": np.random.default_rng(0).standard_normal((2, 9, 8), np.float32), "mask": mask}
+    (expected,) = onnxruntime.InferenceSession(path).run(None, feed)
+    np.testing.assert_allclose(engine.run(feed)["y"][mask], expected[mask], atol=1e-5)
+
+
+def test_the_attention_node_where_a_query_has_no_key(tmp_path):
+    text = """g (float[1, 1, 4, 2] q, float[4, 4] bias) => (float[1, 1, 4, 2] y) {
+        y = Attention(q, q, q, bias)
+    }"""
+    random = np.random.default_rng(0)
+    feed = {"q": random.random((1, 1, 4, 2), np.float32), "bias": random.random((4, 4), np.float32)}
+    feed["bias"][1], feed["bias"][2] = -np.inf, np.finfo(np.float32).min
+    assert_as_onnxruntime(write_model(tmp_path, text, opset=23), feed)
+
+
+@pytest.mark.parametrize("options", ["is_causal = 1", "is_causal = 1, softcap = 2.0"])
+def test_the_attention_node_with_shared_heads(tmp_path, options):
+    text = f"""g (float[b, t, 16] q, float[b, t, 8] k) => (float[b, t, 16] y) {{
+        y = Attention <q_num_heads = 4, kv_num_heads = 2, {options}> (q, k, k)
+    }}"""
+    q = np.random.default_rng(0).standard_normal((2, 9, 16), np.float32)
+    feed = {"q": q, "k": q[..., 3:11].copy()}
+    config = assert_as_onnxruntime(
+        write_model(tmp_path, text, opset=23), feed, max_seq_len=32
+    ).config
+    assert config.plugins == ({} if "softcap" in options else {"jagged_attention": 1})
+    assert not any(note.startswith("fallback") for note in config.notes)
