@@ -45,7 +45,7 @@ def build_pruned(bench: Bench, name: str, workloads: Sequence[Workload], sparsit
 
 
 def run_pruned(bench: Bench, name: str, workloads: Sequence[Workload]) -> None:
-    from serrate.engine_builder.backends.pytorch.sparse_linears import choices_noted
+    from serrate.engine_builder.backends.pytorch.linear.sparse import choices_noted
 
     for sparsity in ("auto", "off"):
         bench.need(f"{name} build with sparsity {sparsity}")

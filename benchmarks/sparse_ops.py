@@ -43,7 +43,9 @@ def tiles(bench: Bench, side: int, algorithm: str) -> None:
 
 def _engine_steps(x: torch.Tensor, weight: torch.Tensor) -> dict[str, Call]:
     """The sparse product as the torch backend prepares and runs it."""
-    from serrate.engine_builder.backends.pytorch import fused_nodes, sparse_timing, sparse_ways
+    from serrate.engine_builder.backends.pytorch.fusion import nodes as fused_nodes
+    from serrate.engine_builder.backends.pytorch.linear import sparse_matmuls as sparse_ways
+    from serrate.engine_builder.backends.pytorch.linear import sparse_timing
 
     sparse, few = sparse_ways.SparseWeight(weight, None), len(x) <= sparse_timing.KERNEL_ROWS[-1]
     algorithm = None if few else sparse.searched(x[: sparse_timing.MOST_ROWS_SEARCHED])

@@ -10,33 +10,34 @@ from typing import Any
 
 import torch
 
-from . import folder
-from .backends.pytorch.sparse_linears import choices_noted
-from .check.cases import Case, write_cases
+from .analysis.request_mixing import mixing_node
+from .backends.pytorch.linear.sparse import choices_noted
+from .batching.draw import sizes_of
+from .batching.merge_trial import find_merging
 from .check.conversion import verify_conversion
-from .check.draw import sizes_of
 from .check.drift import drift_notes
-from .check.merging import find_merging
+from .check.largest import verify_largest
 from .check.prepare import cases_from_source
 from .check.reference import Reference
 from .check.saved_module import take_module_answers
 from .check.tolerance import allowed_errors
-from .check.verify import verify_engine, verify_largest
-from .config import EngineConfig
 from .errors import BackendError, BuildError, CheckError, EngineError
+from .format import folder
+from .format.cases import Case, write_cases
+from .format.config import EngineConfig
 from .graph.edit import copy_graph
 from .graph.files import read_graph, write_graph
-from .graph.inference import annotate_shapes
-from .graph.source import read_source
+from .graph.shape_inference import annotate_shapes
 from .graph.walk import Graph, describe
 from .load import choose_device
 from .options import BuildOptions
 from .passes.precision import own_precision
-from .passes.request_mixing import mixing_node
+from .passes.rewrite import Rewritten, rewrite_source, set_precision
 from .passes.sparsity import pack_sparse_weights, prune_weights
-from .rewrite import Rewritten, rewrite_source, set_precision
 from .runtime.assemble import engine_from_graph, main_part
-from .text.names import is_text_model, refuse_wrong_path
+from .runtime.verify import verify_engine
+from .sources.names import is_text_model, refuse_wrong_path
+from .sources.onnx_file import read_source
 from .torchscript import SavedModule, is_torch_file, source_from_module
 
 logger = logging.getLogger("serrate")

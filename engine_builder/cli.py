@@ -14,8 +14,8 @@ from typing import Any
 from .errors import BuildError, SerrateError, first_line
 from .options import BACKENDS, POOLINGS, PRECISION_NAMES, SPARSITIES, parse_memory_pools
 from .report import printable, report_from_config
+from .sources.names import refuse_wrong_path
 from .telemetry import turn_off_telemetry
-from .text.names import refuse_wrong_path
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -160,7 +160,7 @@ def _build(model: str, options: dict[str, Any]) -> str:
     # Before the imports, which take seconds.
     refuse_wrong_path(model)
     from .build import build_engine
-    from .folder import read_config
+    from .format.folder import read_config
 
     path = build_engine(model, **options)
     return report_from_config(path, read_config(path))

@@ -29,3 +29,7 @@ def first_line(error: BaseException) -> str:
     """Another library's error, short enough to quote."""
     lines = str(error).strip().splitlines()
     return lines[0][:400] if lines else type(error).__name__
+
+
+class InvalidInputs(Exception):
+    """The source model itself fails on these inputs."""

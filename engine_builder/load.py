@@ -9,16 +9,16 @@ from tempfile import TemporaryDirectory
 import torch
 
 from ..plugins import OPS
-from . import folder
-from .check.cases import read_cases
-from .check.verify import verify_engine
-from .config import EngineConfig
 from .errors import BuildError, EngineError
+from .format import folder
+from .format.cases import read_cases
+from .format.config import EngineConfig
 from .graph.files import read_graph
 from .graph.walk import Graph
 from .options import BACKENDS
 from .runtime.assemble import device_name, engine_from_graph, main_part
 from .runtime.engine import Engine
+from .runtime.verify import verify_engine
 
 logger = logging.getLogger("serrate")
 

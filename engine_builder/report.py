@@ -1,9 +1,9 @@
 """The few lines that end a build."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from .config import CheckRecord, EngineConfig, TensorInfo
+from .format.config import CheckRecord, EngineConfig, TensorInfo
 
 
 def report_from_config(path: Path, config: EngineConfig) -> str:
@@ -59,3 +59,8 @@ def _check(record: CheckRecord) -> Iterator[str]:
                 f"error of {name}: {error.engine:.1e} "
                 f"(PyTorch's own {own}, allowed {error.allowed:.1e})"
             )
+
+
+def listed(names: Sequence[str]) -> str:
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    return ", ".join(map(repr, names[:3])) + more

@@ -11,10 +11,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 
+from ..engine_builder.batching.plan import Load, Piece
 from .errors import OverloadedError
 from .runner import Job, Runner
 from .statistics import Statistics
-from .work import Answer, Load, Piece, Run
+from .work import Answer, Run
 
 # One that runs, and one that is being prepared.
 _BATCHES_UNDER_WAY = 2

@@ -4,7 +4,7 @@ import importlib.metadata
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from ..engine_builder.config import EngineConfig, TensorInfo
+from ..engine_builder.format.config import EngineConfig, TensorInfo
 from .errors import ServeError
 from .tensors import DATATYPES
 

@@ -9,10 +9,11 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from ..engine_builder.batching.plan import Arrays, Planner
+from ..engine_builder.batching.tokenizer import TextTokenizer
 from ..engine_builder.errors import EngineError, InputError, SerrateError, first_line
 from ..engine_builder.load import load_engine
 from ..engine_builder.runtime.engine import Engine
-from ..engine_builder.text.tokenizer import TextTokenizer
 from .batcher import Batcher
 from .budget import Claim
 from .errors import DeviceLostError
@@ -20,11 +21,10 @@ from .head_start import HeadStart
 from .layouts import Layouts
 from .metadata import signature_from_config
 from .offload import by_size
-from .planner import Planner
 from .runner import Runner
 from .settings import Settings
 from .statistics import Statistics
-from .work import Answer, Arrays
+from .work import Answer
 
 _LOAD_ATTEMPTS = 3
 

@@ -1,6 +1,5 @@
 """What `/docs` says about the routes, which read their paths and bodies themselves."""
 
-import math
 from typing import TYPE_CHECKING, Any
 
 from fastapi import FastAPI
@@ -111,24 +110,14 @@ def _infer_operation(examples: dict[str, Any]) -> dict[str, Any]:
 
 
 def _example(model: "Model") -> dict[str, Any] | None:
-    """A small request, drawn as the build's check draws its own."""
-    from ..engine_builder.check.draw import draw_inputs
-    from ..engine_builder.runtime.rows import sequence_dims
+    from ..engine_builder.batching.draw import example_inputs
 
-    config = model.engine.config
-    # Offsets have one entry more than there are sequences.
-    extra, dims = sequence_dims(config), config.limits.dims
-    sizes = {d: min(max(span.min, 3 + extra.get(d, 0)), span.max) for d, span in dims.items()}
-    shapes = (
-        [dim if isinstance(dim, int) else sizes[str(dim)] for dim in info.shape or ()]
-        for info in config.inputs
-    )
-    if sum(map(math.prod, shapes)) > _MOST_EXAMPLE_VALUES:
+    if (arrays := example_inputs(model.engine.config, _MOST_EXAMPLE_VALUES)) is None:
         return None
     return {
         "inputs": [
             {"name": name, "datatype": model.signature.inputs[name].datatype}
             | {"shape": list(array.shape), "data": array.reshape(-1).tolist()}
-            for name, array in draw_inputs(config, sizes, padded=False).items()
+            for name, array in arrays.items()
         ]
     }

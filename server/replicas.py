@@ -10,7 +10,7 @@ from ray import serve
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ..engine_builder.folder import read_config
+from ..engine_builder.format.folder import read_config
 from .app import create_app
 from .cli import setup_from_flags
 from .connection import LOST

@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ..engine_builder.batching.plan import Arrays, Piece
 from ..engine_builder.errors import EngineError, SerrateError
 from .errors import DeviceLostError
-from .work import Answer, Arrays, Piece, Run
+from .work import Answer, Run
 
 if TYPE_CHECKING:
-    from ..engine_builder.runtime.merge import Merger
+    from ..engine_builder.batching.merge import Merger
 
 
 @dataclass(slots=True, eq=False)

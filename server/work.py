@@ -1,37 +1,8 @@
 """What the planner, the batcher and the runner hand to each other."""
 
-from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
-import numpy as np
-
-Arrays = dict[str, np.ndarray]
-
-
-class Load(NamedTuple):
-    """How much of a run something takes."""
-
-    # The size of each dynamic dimension.
-    sizes: dict[str, int]
-    sequences: int
-    tokens: int
-    # Rows times their length as they were sent, so without the padding that merging adds.
-    area: int
-
-
-class Piece(NamedTuple):
-    """A request, or as many of its sequences as fit in one run."""
-
-    inputs: Arrays
-    load: Load
-    # Pieces with equal keys may share a run. One with None runs alone.
-    key: Hashable
-
-
-class Plan(NamedTuple):
-    pieces: Iterable[Piece]
-    # What the outputs of a request in several pieces will take. 0 for one piece.
-    reply_bytes: int = 0
+from ..engine_builder.batching.plan import Arrays
 
 
 class Answer(NamedTuple):

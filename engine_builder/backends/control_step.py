@@ -5,11 +5,12 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from ..graph.bodies import Bodies
-from ..graph.dims import symbol
-from ..graph.dtypes import NARROW, TORCH_FROM_NUMPY, tensor_from_array
+from ..format.dims import symbol
+from ..format.dtypes import NARROW
+from ..graph.conversions import TORCH_FROM_NUMPY, tensor_from_array
 from ..graph.edit import graph_from_nodes, widen
-from ..graph.inference import Inference
+from ..graph.shape_inference import Inference
+from ..graph.subgraphs import Bodies
 from ..graph.walk import Graph, Node, Tensor, describe, free_inputs, is_constant, names, present
 from .program import Program, Step
 

@@ -6,8 +6,9 @@ from functools import partial
 import torch
 
 from ..errors import BackendError, EngineError, InputError
-from ..graph.control import holds_plugins, is_control
-from ..graph.dtypes import NARROW, TORCH_FROM_NUMPY, array_from_tensor, tensor_from_array
+from ..format.dtypes import NARROW
+from ..graph.control_flow import holds_plugins, is_control
+from ..graph.conversions import TORCH_FROM_NUMPY, array_from_tensor, tensor_from_array
 from ..graph.evaluate import EvaluationError, Session
 from ..graph.plugin_nodes import op_of
 from ..graph.walk import Graph, Node, Tensor, contents, describe, names, unique

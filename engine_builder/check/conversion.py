@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..errors import BackendError, CheckError
-from ..graph.dtypes import FP32
+from ..errors import BackendError, CheckError, InvalidInputs
+from ..format.cases import Case, error_of, output_scales
+from ..format.dtypes import FP32
 from ..graph.files import model_from_file
-from ..graph.inference import annotate_shapes
-from ..graph.old_opsets import OLDEST_OPSET, opset_of
-from ..graph.source import read_source
+from ..graph.shape_inference import annotate_shapes
 from ..graph.walk import Graph
-from .cases import Case, error_of, output_scales
-from .reference import InvalidInputs, Reference
+from ..sources.old_opsets import OLDEST_OPSET, opset_of
+from ..sources.onnx_file import read_source
+from .reference import Reference
 from .tolerance import FLOORS
 
 

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
-from ..graph.inference import annotate_shapes
+from ..errors import InvalidInputs
+from ..format.cases import Case, error_of, output_scales
+from ..graph.shape_inference import annotate_shapes
 from ..graph.walk import Graph
-from .cases import Case, error_of, output_scales
-from .reference import InvalidInputs, Reference
+from .reference import Reference
 
 
 def drift_notes(unpruned: Graph, cases: Sequence[Case]) -> list[str]:

@@ -1,21 +1,29 @@
 """Makes a build's check cases from the source model."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from os import PathLike
+from typing import Any
 
 import numpy as np
 
-from ..config import EngineConfig
-from ..errors import BuildError, CheckError
-from ..graph.dims import plain
+from ..batching.draw import Inputs, draw_inputs, sizes_of
+from ..batching.validate import InputRules
+from ..errors import BuildError, CheckError, InputError, InvalidInputs
+from ..format.cases import Case
+from ..format.config import EngineConfig
+from ..format.dims import plain
+from ..format.dtypes import BF16, FP32
+from ..graph.conversions import array_from_tensor
 from ..graph.evaluate import Probe
 from ..graph.plugin_nodes import op_of
 from ..graph.walk import Graph, Tensor
 from ..options import BuildOptions
+from ..runtime.value_checks import ValueChecks
+from ..sources.samples import load_samples
 from ..torchscript import SavedModule
-from .cases import Case
-from .draw import draw_inputs, read_samples, sizes_of, small_sizes
-from .reference import InvalidInputs, Reference
+from .reference import Reference
+from .sizes import small_sizes
 
 
 def cases_from_source(
@@ -75,3 +83,19 @@ def _leave_out_padding(
                 case.compared[output.name] = kept
             elif list((output.shape or ())[:1]) == [plain(batch * length)]:
                 case.compared[output.name] = kept.reshape(-1)
+
+
+def read_samples(samples: str | PathLike[str] | Mapping[str, Any], config: EngineConfig) -> Inputs:
+    """The user's example inputs, checked as a run's are."""
+    given = load_samples(samples)
+    for info in config.inputs:
+        # An .npz file cannot hold bf16.
+        if info.dtype == BF16.name and getattr(given.get(info.name), "dtype", None) == FP32:
+            given[info.name] = given[info.name].astype(BF16)
+    rules = InputRules(config)
+    try:
+        tensors = {name: tensor.cpu() for name, tensor in rules.tensors(given).items()}
+        ValueChecks(config.value_rules, rules.sizes(tensors)).start(tensors)
+    except InputError as error:
+        raise BuildError(f"the samples are not valid inputs: {error}") from None
+    return {name: array_from_tensor(tensor) for name, tensor in tensors.items()}

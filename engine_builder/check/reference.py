@@ -5,18 +5,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..backends import onnxruntime
-from ..backends.program import Program, exact_arithmetic
-from ..errors import SerrateError, first_line
-from ..graph.dtypes import FP32, NARROW, array_from_tensor, tensor_from_array
+from ..backends.program import Program
+from ..batching.draw import Inputs
+from ..errors import InvalidInputs, SerrateError, first_line
+from ..exact_arithmetic import exact_arithmetic
+from ..format.dtypes import FP32, NARROW
+from ..graph.conversions import array_from_tensor, tensor_from_array
 from ..graph.edit import Editor, copy_graph, tidy, widen
 from ..graph.kept_types import types_kept
 from ..graph.walk import Graph, names, variables
 from ..passes.precision import scalable_products
-from .draw import Inputs
-
-
-class InvalidInputs(Exception):
-    """The source model itself fails on these inputs."""
 
 
 class Reference:

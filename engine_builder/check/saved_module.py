@@ -2,12 +2,11 @@
 
 from collections.abc import Callable, Sequence
 
-from ..config import EngineConfig
-from ..errors import CheckError
-from ..graph.dtypes import FP32, NARROW, is_float
-from .cases import Case, error_of, output_scales
-from .draw import Inputs
-from .reference import InvalidInputs
+from ..batching.draw import Inputs
+from ..errors import CheckError, InvalidInputs
+from ..format.cases import Case, error_of, output_scales
+from ..format.config import EngineConfig
+from ..format.dtypes import FP32, NARROW, is_float
 
 # Far above rounding, and far below a lost write or a frozen size.
 _FP32_GAP, _NARROW_GAP = 1e-3, 0.05

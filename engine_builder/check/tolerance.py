@@ -10,19 +10,15 @@ import onnx_graphsurgeon as gs
 import torch
 
 from ..backends import pytorch
-from ..backends.program import exact_arithmetic
-from ..config import OutputError
 from ..errors import SerrateError
-from ..graph.dtypes import (
-    BF16,
-    FLOATS,
-    FP16,
-    FP32,
-    PRECISIONS,
+from ..exact_arithmetic import exact_arithmetic
+from ..format.cases import Case, error_of, output_scales
+from ..format.config import OutputError
+from ..format.dtypes import BF16, FLOATS, FP16, FP32, PRECISIONS, is_float
+from ..graph.conversions import (
     TORCH_FROM_NUMPY,
     array_from_tensor,
     converted,
-    is_float,
     numpy_from_onnx,
     onnx_from_numpy,
     tensor_from_array,
@@ -30,7 +26,6 @@ from ..graph.dtypes import (
 from ..graph.edit import copy_graph
 from ..graph.kept_types import types_kept
 from ..graph.walk import Graph, is_constant, names, present, unique
-from .cases import Case, error_of, output_scales
 
 MULTIPLE = 3
 # Two roundings of the result. For fp32, what long sums in another order can differ by: that is

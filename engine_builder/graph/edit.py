@@ -8,15 +8,13 @@ import numpy as np
 import onnx_graphsurgeon
 import sympy
 
-from .dims import Dim, is_polynomial, plain, symbols_in
-from .dtypes import FP32, INT64, NARROW, converted, numpy_from_onnx, onnx_from_numpy
+from ..format.dims import Dim, is_polynomial, plain, symbols_in
+from ..format.dtypes import FP32, INT64, NARROW
+from .conversions import converted, numpy_from_onnx, onnx_from_numpy
 from .walk import Graph, Node, Tensor, ancestors, is_constant, present
 
 # Its annotations leave out that most arguments may be None.
 gs: Any = onnx_graphsurgeon
-
-# The domain of nodes that only this runtime knows.
-RUNTIME_DOMAIN = "serrate"
 
 
 class Editor:

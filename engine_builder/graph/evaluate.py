@@ -9,13 +9,13 @@ import numpy as np
 import onnxruntime
 
 from ..errors import first_line
-from .control import is_control
-from .dims import shape_at
-from .divisions import divided_by_zero, guard_divisions
-from .dtypes import FP32, NARROW, contiguous
+from ..format.dims import shape_at
+from ..format.dtypes import FP32, NARROW
+from .control_flow import is_control
+from .conversions import contiguous
 from .edit import graph_from_nodes, widen
 from .files import model_from_graph
-from .runtime_limits import fitted_to_runtime
+from .onnxruntime_guards import divided_by_zero, fitted_to_runtime, guard_divisions
 from .walk import Graph, Node, Tensor, ancestors, free_inputs, names
 
 _ort: Any = onnxruntime

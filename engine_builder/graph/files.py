@@ -14,9 +14,9 @@ from onnx_graphsurgeon.exporters.onnx_exporter import OnnxExporter
 from onnx_graphsurgeon.logger import G_LOGGER
 
 from ..errors import BuildError
-from .control import close_control_flow, inner_nodes, is_control, opened_node
-from .dims import dim_text, parse_dim
-from .dtypes import contiguous, numpy_from_onnx, onnx_from_numpy
+from ..format.dims import dim_text, parse_dim
+from .control_flow import close_control_flow, inner_nodes, is_control, opened_node
+from .conversions import contiguous, numpy_from_onnx, onnx_from_numpy
 from .packed_weights import unpack_weights
 from .walk import Graph, Tensor, is_constant, present, unique
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from .dtypes import onnx_from_numpy
+from .conversions import onnx_from_numpy
 from .edit import Editor, set_input, tidy
 from .plugin_nodes import op_of
 from .walk import Graph, Node, Tensor, is_constant

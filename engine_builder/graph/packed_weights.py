@@ -12,8 +12,9 @@ import numpy as np
 import torch
 
 from ...plugins.sparse.portable import SPARSE_PACK, SPARSE_UNPACK
-from .dtypes import TORCH_FROM_NUMPY, array_from_tensor, contiguous, tensor_from_array
-from .edit import RUNTIME_DOMAIN, Editor, gs, redirect
+from ..format.markers import RUNTIME_DOMAIN
+from .conversions import TORCH_FROM_NUMPY, array_from_tensor, contiguous, tensor_from_array
+from .edit import Editor, gs, redirect
 from .walk import Graph, Tensor, is_constant
 
 _NODE, _MARK = "SparseWeight", ":2of4"
@@ -70,3 +71,7 @@ def sparse_layer(tensor: Tensor) -> str | None:
 
 def has_sparse_weights(graph: Graph) -> bool:
     return any(sparse_layer(tensor) for node in graph.nodes for tensor in node.inputs)
+
+
+# What the sizes of a weight must be multiples of, for the packed form and for cuSPARSELt.
+WIDTH_MULTIPLE, DEPTH_MULTIPLE = 16, 32

@@ -4,19 +4,19 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from .. import folder
 from ..backends import onnxruntime
-from ..backends.pytorch.table import function_from_node
+from ..backends.pytorch.operators.table import function_from_node
 from ..backends.segments import segments_from_graph
 from ..backends.tensorrt.manifest import read_manifest
-from ..config import EngineConfig
 from ..errors import BuildError, EngineError
+from ..format import folder
+from ..format.config import EngineConfig
+from ..format.versions import installed_versions
 from ..graph.files import read_graph
 from ..graph.plugin_nodes import op_of
 from ..graph.walk import Graph, Node, contents, present
 from ..report import report_lines
 from ..runtime.parts import parts_from_graph
-from ..versions import installed_versions
 
 
 def summary_of(path: Path) -> Iterator[str]:

@@ -8,21 +8,23 @@ from typing import Any
 
 import torch
 
-from .. import folder
 from ..backends.program import Program, Step
-from ..check.cases import read_cases
-from ..check.draw import Inputs, draw_inputs, read_samples, usual_sizes
-from ..check.verify import describe_sizes
+from ..batching.draw import Inputs, draw_inputs
+from ..batching.validate import InputRules
+from ..check.prepare import read_samples
+from ..check.sizes import usual_sizes
 from ..errors import InputError, SerrateError
-from ..graph.dtypes import tensor_from_array
+from ..format import folder
+from ..format.cases import read_cases
+from ..graph.conversions import tensor_from_array
 from ..graph.files import read_graph
 from ..options import parse_shapes
 from ..runtime.assemble import device_name
 from ..runtime.engine import Engine
-from ..runtime.inputs import InputRules
-from ..runtime.packed import PackedRunner
 from ..runtime.parts import parts_from_graph
-from ..runtime.whole import WholeRunner
+from ..runtime.runners.packed import PackedRunner
+from ..runtime.runners.whole import WholeRunner
+from ..runtime.verify import describe_sizes
 
 # Kernels compile in the first run, and a shape gets its CUDA graph in the second.
 _WARM_UPS = 3

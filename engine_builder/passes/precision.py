@@ -11,8 +11,10 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from ..graph.dtypes import BF16, FLOATS, FP16, FP32, NARROW, PRECISIONS, numpy_from_onnx
-from ..graph.edit import RUNTIME_DOMAIN, Editor, redirect, set_input, tidy, widen
+from ..format.dtypes import BF16, FLOATS, FP16, FP32, NARROW, PRECISIONS
+from ..format.markers import RUNTIME_DOMAIN
+from ..graph.conversions import numpy_from_onnx
+from ..graph.edit import Editor, redirect, set_input, tidy, widen
 from ..graph.kept_types import keeps_types, types_kept
 from ..graph.plugin_nodes import op_of
 from ..graph.walk import (

@@ -11,17 +11,29 @@ from collections.abc import Hashable
 import numpy as np
 import sympy
 
-from ..graph.bodies import inline_branch
-from ..graph.control import is_control
-from ..graph.dims import is_static
-from ..graph.dtypes import BOOL, INT64, is_float
+from ..format.dims import is_static
+from ..format.dtypes import BOOL, FP16, INT64, is_float
+from ..graph.control_flow import is_control
 from ..graph.edit import Editor, redirect, tidy
-from ..graph.evaluate import EvaluationError, Session
-from ..graph.inference import Inference
+from ..graph.evaluate import EvaluationError, Probe, Session
 from ..graph.plugin_nodes import op_of
-from ..graph.walk import RANDOM, Graph, Node, Tensor, is_constant, present, scalar_of
-from .attention_node import spell_out_attention
-from .overflow_guard import is_overflow_guard
+from ..graph.shape_inference import Inference
+from ..graph.subgraphs import inline_branch
+from ..graph.walk import (
+    COMPARISONS,
+    RANDOM,
+    RESHAPES,
+    Graph,
+    Node,
+    Tensor,
+    is_constant,
+    origin,
+    present,
+    producer,
+    scalar_of,
+    variables,
+)
+from .attention.onnx_node import spell_out_attention
 
 _SMALL = 4096
 
@@ -131,3 +143,26 @@ def _identity(node: Node) -> Hashable:
     )
     wanted = tuple(bool(tensor.name) for tensor in node.outputs)
     return (node.domain, node.op, tuple(map(key, node.inputs)), attributes, wanted)
+
+
+_LARGEST = float(np.finfo(FP16).max)
+_ANY = RESHAPES | COMPARISONS | {"Cast", "ReduceMax", "ReduceSum"}
+
+
+def is_overflow_guard(node: Node, graph: Graph) -> bool:
+    """Whether the node is that `where`, which its last input can then stand in for."""
+    if node.op != "Where" or node.outputs[0].shape != list(node.inputs[2].shape or ()):
+        return False
+    test, lowered, usual = node.inputs
+    if scalar_of(usual) != _LARGEST or not 0.98 * _LARGEST < (scalar_of(lowered) or 0) < _LARGEST:
+        return False
+    infinite = origin(test, _ANY)
+    if producer(infinite, "IsInf") is None or infinite.shape is None:
+        return False
+    finite = np.zeros([1] * len(infinite.shape), bool)
+    try:
+        probe = Probe(graph, [test], [infinite])
+        alone = not any(variables(step.inputs[1:]) for step in probe.nodes)
+        return alone and not probe({}, {infinite.name: finite})[0].any()
+    except EvaluationError:
+        return False

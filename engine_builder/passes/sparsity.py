@@ -5,20 +5,19 @@ A weight is 2:4 if each aligned four along the axis that a product sums over has
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from ...plugins.sparse.groups import is_two_of_four
 from ...plugins.sparse.portable import SPARSE_PRUNE
-from ..graph.dtypes import FLOATS, NARROW, array_from_tensor
+from ..format.dtypes import FLOATS, NARROW
+from ..graph.conversions import array_from_tensor
 from ..graph.edit import Editor, tidy
-from ..graph.packed_weights import pack_weight, row_chunks
+from ..graph.packed_weights import DEPTH_MULTIPLE, WIDTH_MULTIPLE, pack_weight, row_chunks
 from ..graph.walk import Graph, Node, Tensor, is_constant, unique
-
-# What the sizes of a weight must be multiples of, for the packed form and for cuSPARSELt.
-WIDTH_MULTIPLE, DEPTH_MULTIPLE = 16, 32
+from ..report import listed
 
 logger = logging.getLogger("serrate")
 
@@ -75,11 +74,6 @@ def _layers(graph: Graph) -> tuple[list[_Layer], list[str]]:
     return layers, [
         f"sparsity: left {listed(n)} dense, because {why}" for why, n in declined.items()
     ]
-
-
-def listed(names: Sequence[str]) -> str:
-    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-    return ", ".join(map(repr, names[:3])) + more
 
 
 def prune_weights(graph: Graph) -> list[str]:

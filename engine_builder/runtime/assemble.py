@@ -6,14 +6,15 @@ from pathlib import Path
 import torch
 
 from ..backends import onnxruntime, pytorch
-from ..backends.program import Program, exact_arithmetic
-from ..config import EngineConfig, Limits, Range
+from ..backends.program import Program
 from ..errors import BackendError, first_line
+from ..exact_arithmetic import exact_arithmetic
+from ..format.config import EngineConfig, Limits, Range
 from ..graph.walk import Graph, value_sources
 from .engine import Engine
-from .packed import PackedRunner
 from .parts import parts_from_graph
-from .whole import WholeRunner
+from .runners.packed import PackedRunner
+from .runners.whole import WholeRunner
 
 
 def device_name(device: torch.device) -> str:

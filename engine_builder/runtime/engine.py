@@ -7,15 +7,16 @@ from typing import Any, Self
 
 import torch
 
-from ..backends.program import Program, exact_arithmetic, needs_exact_arithmetic
-from ..config import EngineConfig
+from ..backends.program import Program
+from ..batching.validate import InputRules
 from ..errors import EngineError, InputError, SerrateError, first_line
-from ..graph.dtypes import array_from_tensor
-from .inputs import InputRules
-from .packed import PackedRunner
+from ..exact_arithmetic import exact_arithmetic, needs_exact_arithmetic
+from ..format.config import EngineConfig
+from ..graph.conversions import array_from_tensor
+from .runners.packed import PackedRunner
+from .runners.whole import WholeRunner
 from .transfers import Spare, deliver, to_device
-from .values import ValueChecks
-from .whole import WholeRunner
+from .value_checks import ValueChecks
 
 _CPU = torch.device("cpu")
 

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
-from ..backends.segments import host_tensors
-from ..config import Limits, Range
-from ..graph.dims import parse_dim, size_of
-from ..graph.edit import RUNTIME_DOMAIN, Editor, graph_from_nodes, set_input
+from ..analysis.host_tensors import host_tensors
+from ..format.config import Limits, Range
+from ..format.dims import parse_dim, size_of
+from ..format.markers import OFFSETS, RUNTIME_DOMAIN, TOKENS
+from ..graph.edit import Editor, graph_from_nodes, set_input
 from ..graph.walk import (
     Graph,
     Node,
@@ -17,7 +18,6 @@ from ..graph.walk import (
     producer,
     unique,
 )
-from ..passes.padding import OFFSETS, TOKENS
 
 
 @dataclass

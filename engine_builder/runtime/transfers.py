@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ..graph.dtypes import array_from_tensor
+from ..graph.conversions import array_from_tensor
 
 # A smaller result is copied out of pinned memory, which callers should not hold by the thousand.
 _PINNED_RESULT_BYTES = 2**22

@@ -11,14 +11,14 @@ from os import PathLike
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from .. import folder
 from ..build import build_file
-from ..config import EngineConfig, TextConfig
 from ..errors import BuildError
+from ..format import folder
+from ..format.config import EngineConfig, TextConfig
+from ..format.folder import TOKENIZER
 from ..options import BuildOptions
-from .names import default_target
-from .tokenizer import TOKENIZER
-from .vetting import vet
+from ..sources.names import default_target
+from ..sources.text.vetting import vet
 
 logger = logging.getLogger("serrate")
 
@@ -42,9 +42,9 @@ def build_text_engine(
     folder.refuse_foreign_files(target)
     logger.info("loading %r", name)
     description = vet(name, options.pooling)
-    from .check import check_text
-    from .export import export
-    from .source import load_model, text_config
+    from ..check.text import check_text
+    from ..sources.text.export import export
+    from ..sources.text.model import load_model, text_config
 
     with _libraries_quiet():
         loaded = load_model(name, description, options.pooling)

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ...engine_builder.batching.tokenizer import Row, TextTokenizer
 from ...engine_builder.errors import EngineError
-from ...engine_builder.text.tokenizer import OUTPUTS, Row, TextTokenizer
+from ...engine_builder.format.markers import OUTPUTS
 from ..budget import Claim
 from ..errors import RequestError, quoted
 from ..offload import by_size

@@ -11,7 +11,7 @@ from support.models.text import Encoder, export, tiny_model, tiny_onnx
 from support.tensorrt import needs_rtx
 
 from serrate.engine_builder import BuildError, build_engine, cli, load_engine
-from serrate.engine_builder.folder import read_config
+from serrate.engine_builder.format.folder import read_config
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning"

@@ -7,7 +7,7 @@ import pytest
 from support.graphs.small import unmasked_error
 
 from serrate.engine_builder import InputError, load_engine
-from serrate.engine_builder.config import FORMAT_VERSION
+from serrate.engine_builder.format.config import FORMAT_VERSION
 
 FORMATS = Path(__file__).parent / "formats"
 

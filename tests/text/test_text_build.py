@@ -10,12 +10,12 @@ from packaging.version import Version
 from support.models.sentence import LIMIT, PROMPTS, save_bert
 
 from serrate.engine_builder import BuildError, CheckError, build_engine, load_engine
-from serrate.engine_builder.folder import read_config
+from serrate.engine_builder.batching.tokenizer import TextTokenizer
+from serrate.engine_builder.format.folder import read_config
 from serrate.engine_builder.options import BuildOptions
-from serrate.engine_builder.text.names import default_target, is_text_model
-from serrate.engine_builder.text.pooling import pool
-from serrate.engine_builder.text.tokenizer import TextTokenizer
-from serrate.engine_builder.text.vetting import vet
+from serrate.engine_builder.sources.names import default_target, is_text_model
+from serrate.engine_builder.sources.text.export import pool
+from serrate.engine_builder.sources.text.vetting import vet
 
 
 def changed(source, folder, name, change):
@@ -67,8 +67,8 @@ def test_a_pair_is_cut_as_transformers_cuts_it(reranker_engine, cross_encoder):
 def test_a_model_with_no_pooling_asks_for_one_and_takes_it(tmp_path):
     from transformers import AutoModel, AutoTokenizer
 
-    from serrate.engine_builder.text.export import Pipeline
-    from serrate.engine_builder.text.source import load_model, text_config
+    from serrate.engine_builder.sources.text.export import Pipeline
+    from serrate.engine_builder.sources.text.model import load_model, text_config
 
     bare = save_bert(tmp_path / "bare")
     with pytest.raises(BuildError, match="give --pooling with one of mean, cls, max, last"):
@@ -137,7 +137,7 @@ def test_a_classifier_is_not_a_reranker(tmp_path):
 def test_the_text_check_sees_other_tokens_and_other_answers(embedder, embedder_engine):
     from sentence_transformers import SentenceTransformer
 
-    from serrate.engine_builder.text.check import check_text
+    from serrate.engine_builder.check.text import check_text
 
     model = SentenceTransformer(str(embedder), device="cpu", local_files_only=True)
     config = read_config(embedder_engine)

@@ -12,7 +12,7 @@ import torch
 from support.models.sentence import LIMIT, TEXTS
 from support.servers.serving import assert_error, serving
 
-from serrate.engine_builder.folder import read_config, write_config
+from serrate.engine_builder.format.folder import read_config, write_config
 
 MODEL = "t5-v1.5"
 # Unit vectors in fp32. Far stricter than a cosine of 0.9999, which allows 1.4e-2.

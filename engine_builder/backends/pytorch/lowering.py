@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 
+from ...analysis.host_tensors import host_tensors
+from ...analysis.value_rules import is_unwatched_lookup
 from ...errors import BackendError
-from ...graph.control import gives_containers
-from ...graph.dtypes import TORCH_FROM_NUMPY
+from ...graph.control_flow import gives_containers
+from ...graph.conversions import TORCH_FROM_NUMPY
 from ...graph.edit import Editor, copy_graph
 from ...graph.plugin_nodes import op_of, size_positions
 from ...graph.walk import (
@@ -22,18 +24,16 @@ from ...graph.walk import (
     present,
     variables,
 )
-from ...passes.value_rules import is_unwatched_lookup
 from ..onnxruntime import CPU, session_step
 from ..plugin_step import plugin_step
 from ..program import Program, Step
-from ..segments import host_tensors
-from . import arithmetic, movement, products  # noqa: F401 (they fill the table)
-from .formulas import Formula
-from .fused_nodes import Linear, plan_of
-from .fusion import Target, fuse_graph, target_of
-from .linear_steps import LinearSteps
-from .sparse_linears import may_be_column_major, with_column_major
-from .table import OPERATORS, function_from_node, given_inputs
+from .fusion.formulas import Formula
+from .fusion.fuse import fuse_graph
+from .fusion.nodes import Linear, Target, plan_of, target_of
+from .fusion.row_kernels import may_be_column_major, with_column_major
+from .linear.dense import LinearSteps
+from .operators import arithmetic, matmul_conv, movement  # noqa: F401 (they fill the table)
+from .operators.table import OPERATORS, function_from_node, given_inputs
 from .weights import Weights, view_of
 
 _CONTAINERS = (
@@ -140,7 +140,7 @@ class _Lowering:
             run = self._linears.run(plan)
         else:
             # Triton is needed on a GPU only.
-            from .rows import rows_run
+            from .fusion.row_kernels import rows_run
 
             run = rows_run(plan, self._weights, self._target == "hopper")
             if turned := [i for i, (t, _) in enumerate(plan.operands) if may_be_column_major(t)]:

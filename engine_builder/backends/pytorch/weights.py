@@ -5,7 +5,7 @@ import warnings
 import numpy as np
 import torch
 
-from ...graph.dtypes import tensor_on
+from ...graph.conversions import tensor_on
 from ...graph.walk import Tensor
 
 

@@ -15,8 +15,16 @@ from ...errors import BackendError, first_line
 from ...graph.files import write_graph
 from ...graph.walk import Graph, describe
 from .cache import CacheFile
-from .library import complaint, create, flavour, forget_complaints, is_rtx, shared_logger, shortened
-from .machine import Gpu
+from .library import (
+    Gpu,
+    complaint,
+    create,
+    flavour,
+    forget_complaints,
+    is_rtx,
+    shared_logger,
+    shortened,
+)
 from .profiles import Ranges, corner_shapes
 
 _PROGRESS_SECONDS = 5

@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ....plugins.adapters.tensorrt_plugin import has_plugin_layers
+from ...analysis.host_tensors import host_tensors
 from ...errors import BackendError
-from ...graph.dims import dim_text
+from ...format.dims import dim_text
 from ...graph.packed_weights import has_sparse_weights
 from ...graph.plugin_nodes import op_of
 from ...graph.walk import Graph, ancestors, describe, names, present
-from ..segments import Segment, host_tensors, segments_from_graph
+from ..segments import Segment, segments_from_graph
 from .builder import Settings
 from .layers import plugin_inputs
-from .library import flavour, is_rtx, library
-from .machine import current_gpu
+from .library import current_gpu, flavour, is_rtx, library
 from .manifest import StepRecord, write_manifest
 from .placement import Placement, place_nodes
 from .plan_set import BuiltPlan, PlanSet

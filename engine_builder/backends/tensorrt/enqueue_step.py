@@ -9,8 +9,8 @@ import torch
 from ....plugins.adapters.tensorrt import register_plugins, take_plugin_error
 from ....plugins.adapters.tensorrt_values import Fields, TensorRT, trt_type
 from ....plugins.op import Spec, allocate
-from ...graph.dims import Dim, size_of, symbols_in
-from ...graph.dtypes import TORCH_FROM_NUMPY, tensor_from_array
+from ...format.dims import Dim, size_of, symbols_in
+from ...graph.conversions import TORCH_FROM_NUMPY, tensor_from_array
 from ...graph.walk import Node, Tensor, describe, is_constant, names
 from ..program import Step
 from .layers import plugin_fields, plugin_inputs

@@ -19,13 +19,14 @@ from ....plugins.adapters.tensorrt_call import CARRIED, Field, Operand, fields_f
 from ....plugins.adapters.tensorrt_plugin import VERSION
 from ....plugins.op import NAMESPACE
 from ...errors import BuildError
-from ...graph.dtypes import BOOL, FP32, INT32, TORCH_FROM_NUMPY, onnx_from_numpy
+from ...format.dtypes import BOOL, FP32, INT32
+from ...graph.conversions import TORCH_FROM_NUMPY, onnx_from_numpy
 from ...graph.edit import Editor, set_input, tidy
 from ...graph.files import write_graph
-from ...graph.inference import annotate_shapes
 from ...graph.plugin_nodes import op_of, size_positions
-from ...graph.source import read_source
+from ...graph.shape_inference import annotate_shapes
 from ...graph.walk import SHAPE_READERS, Graph, Node, Tensor, describe, is_constant
+from ...sources.onnx_file import read_source
 
 
 def plugin_fields(node: Node) -> dict[str, Field]:

@@ -4,8 +4,11 @@ import logging
 import re
 import threading
 from collections import deque
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
+
+import torch
 
 from ....plugins.adapters.tensorrt import import_tensorrt, register_plugins, take_plugin_error
 from ....plugins.adapters.tensorrt_values import TensorRT
@@ -93,3 +96,47 @@ def create(trt: TensorRT, name: str) -> Any:
             f"{flavour(trt)} {trt.__version__} cannot start: {complaint()}; it needs a GPU and a "
             "driver as new as its CUDA version, or use --backend torch"
         ) from None
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    # 90 for compute capability 9.0.
+    capability: int
+    # The newest CUDA version that the driver supports, as in 13000 for 13.0.
+    driver: int
+
+    def __str__(self) -> str:
+        return f"{self.name} (sm_{self.capability})"
+
+
+def current_gpu() -> Gpu | None:
+    return gpu_at(torch.cuda.current_device()) if torch.cuda.is_available() else None
+
+
+@cache
+def gpu_at(index: int) -> Gpu:
+    try:
+        from cuda.bindings import driver  # pyright: ignore[reportAttributeAccessIssue]
+    except ImportError as error:
+        raise BackendError(
+            f"the TensorRT backend needs cuda-bindings ({first_line(error)}); run "
+            "`pip install cuda-bindings`"
+        ) from None
+
+    def value(result: tuple[Any, ...]) -> Any:
+        if result[0] != driver.CUresult.CUDA_SUCCESS:
+            raise BackendError(f"the CUDA driver answers {result[0].name} about GPU {index}")
+        return result[-1]
+
+    value(driver.cuInit(0))
+    device, attributes = value(driver.cuDeviceGet(index)), driver.CUdevice_attribute
+    major, minor = (
+        value(driver.cuDeviceGetAttribute(attribute, device))
+        for attribute in (
+            attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
+            attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
+        )
+    )
+    name = value(driver.cuDeviceGetName(256, device)).partition(b"\0")[0].decode()
+    return Gpu(name, 10 * major + minor, value(driver.cuDriverGetVersion()))

@@ -7,18 +7,17 @@ import torch
 
 from ....plugins import OPS
 from ...errors import EngineError
-from ...graph.dims import parse_dim
+from ...format.dims import parse_dim
 from ...graph.edit import Editor, graph_from_nodes
 from ...graph.walk import Graph, Node, describe, names, present
 from .. import pytorch
 from ..program import Program, Step
+from .backend import current_platform, require_usable
 from .cache import CacheFile
-from .contexts import ContextFactory
 from .enqueue_step import enqueue_step
 from .library import complaint, create, forget_complaints, library
-from .machine import current_platform, require_usable
 from .manifest import MANIFEST, StepRecord, read_manifest
-from .plan_step import Plan
+from .plan_step import ContextFactory, Plan
 from .profiles import Ranges
 
 _REMEDY = "copy or build the engine again"

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ....plugins.op import Op
-from ...graph.control import is_control
-from ...graph.dims import Dim, is_known
-from ...graph.dtypes import BOOL, FLOATS, INT32, INT64
+from ...format.dims import Dim, is_known
+from ...format.dtypes import BOOL, FLOATS, INT32, INT64
+from ...graph.control_flow import is_control
 from ...graph.edit import Editor, copy_graph
-from ...graph.inference import Inference
 from ...graph.plugin_nodes import op_of, size_positions
+from ...graph.shape_inference import Inference
 from ...graph.walk import RESHAPES, SHAPE_READERS, Graph, Node, is_constant, present, producer
 from .profiles import Ranges, fits_profile
 

@@ -12,18 +12,18 @@ from typing import NamedTuple
 
 import torch
 
+from ...analysis.host_tensors import host_tensors
 from ...errors import BackendError
-from ...graph.dtypes import BOOL
+from ...format.dtypes import BOOL
 from ...graph.edit import copy_graph, graph_from_nodes
 from ...graph.walk import ELEMENTWISE, RESHAPES, SHAPE_READERS, Graph, free_inputs, names, present
-from ..segments import host_tensors, with_shape_arithmetic
+from ..segments import with_shape_arithmetic
 from .builder import BuildFailed, NodesRefused, Settings, write_plan
-from .exact_products import split_fp32_products
 from .layers import make_plugin_layers
 from .library import is_rtx
 from .placement import BYTES, COMPUTED
 from .profiles import Ranges
-from .stacking import stack_products
+from .rtx_rewrites import split_fp32_products, stack_products
 
 _MOST_THREADS = 8
 # When a plan of these fails, the limits or the machine are at fault, and the user should hear it.

@@ -3,9 +3,9 @@
 import itertools
 from collections.abc import Mapping, Sequence
 
-from ...config import Range
-from ...graph.dims import Dim, is_known, shape_at, size_of, symbols_in
-from ...passes.padding import TOKENS
+from ...format.config import Range
+from ...format.dims import Dim, is_known, shape_at, size_of, symbols_in
+from ...format.markers import TOKENS
 
 Ranges = Mapping[str, Range]
 

@@ -15,8 +15,8 @@ from support.models.jagged import (
 from torch.nn.functional import pad
 
 from serrate.engine_builder import BuildError, InputError, build_engine, load_engine
+from serrate.engine_builder.batching.merge import Merger
 from serrate.engine_builder.cli import main
-from serrate.engine_builder.runtime.merge import Merger
 
 IDS, LENGTHS = np.array([3, 1, 4, 1, 5]), np.array([2, 0, 3])
 VALUES = TABLE.numpy()[IDS]

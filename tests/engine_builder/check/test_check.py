@@ -6,15 +6,9 @@ import pytest
 from support.graphs.small import write_model
 from support.models.text import tiny_onnx
 
-from serrate.engine_builder import (
-    BuildError,
-    CheckError,
-    EngineError,
-    build_engine,
-    load_engine,
-    rewrite,
-)
-from serrate.engine_builder.backends.pytorch.table import OPERATORS, Operator
+from serrate.engine_builder import BuildError, CheckError, EngineError, build_engine, load_engine
+from serrate.engine_builder.backends.pytorch.operators.table import OPERATORS, Operator
+from serrate.engine_builder.passes import rewrite
 
 SMALL = {"max_batch_size": 8, "max_seq_len": 300}
 # Drawn inputs are negative half the time.

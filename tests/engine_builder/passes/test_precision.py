@@ -21,7 +21,7 @@ from support.models.text import (
 from support.models.toy_encoder import WIDTH, Toy
 
 from serrate.engine_builder.graph.walk import is_constant, producer
-from serrate.engine_builder.rewrite import set_precision
+from serrate.engine_builder.passes.rewrite import set_precision
 from serrate.engine_builder.runtime.parts import parts_from_graph
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}

@@ -8,11 +8,11 @@ import onnx.parser
 import onnxruntime
 import pytest
 
-from serrate.engine_builder.graph.dims import is_known, shape_at
+from serrate.engine_builder.format.dims import is_known, shape_at
 from serrate.engine_builder.graph.files import model_from_graph
-from serrate.engine_builder.graph.source import read_source
-from serrate.engine_builder.passes.layouts import collapse_layouts
+from serrate.engine_builder.passes.reshapes import collapse_layouts
 from serrate.engine_builder.passes.simplify import simplify
+from serrate.engine_builder.sources.onnx_file import read_source
 
 END = 2**63 - 1
 

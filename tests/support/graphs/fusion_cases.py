@@ -7,10 +7,10 @@ from random import Random
 import numpy as np
 import onnx
 
-from serrate.engine_builder.graph.dims import parse_dim, shape_at
-from serrate.engine_builder.graph.dtypes import is_float
+from serrate.engine_builder.format.dims import parse_dim, shape_at
+from serrate.engine_builder.format.dtypes import is_float
 from serrate.engine_builder.graph.files import graph_from_model
-from serrate.engine_builder.graph.inference import annotate_shapes
+from serrate.engine_builder.graph.shape_inference import annotate_shapes
 
 TYPES = {"float": 1, "float16": 10, "bfloat16": 16}
 NUMBERS = """float half = {0.5}, float one = {1}, float two = {2}, float three = {3},

@@ -1,8 +1,8 @@
 """ONNX's published node cases, each built into an engine and run.
 
-`PYTHONPATH=tests python -m support.graphs.node_cases` runs them all on the torch backend and prints the table of
-docs/models.md. It fails if an answer is wrong, or a case of a claimed operator does not pass.
-Arguments choose cases by the beginnings of their names.
+`PYTHONPATH=tests python -m support.graphs.node_cases` runs them all on the torch backend and prints
+the table of docs/models.md. It fails if an answer is wrong, or a case of a claimed operator does
+not pass. Arguments choose cases by the beginnings of their names.
 """
 
 import sys
@@ -20,8 +20,9 @@ from onnx.backend.test.case.node import collect_testcases
 from packaging.version import Version
 
 from serrate.engine_builder import SerrateError, build_engine, load_engine
-from serrate.engine_builder.backends.pytorch.table import OPERATORS
-from serrate.engine_builder.graph.dtypes import NARROW, TORCH_FROM_NUMPY
+from serrate.engine_builder.backends.pytorch.operators.table import OPERATORS
+from serrate.engine_builder.format.dtypes import NARROW
+from serrate.engine_builder.graph.conversions import TORCH_FROM_NUMPY
 
 # Each has published cases that are refused, or that cannot be compared.
 PARTLY_SUPPORTED = {"Cast", "CastLike", "Dropout", "Equal", "Identity"}

@@ -7,9 +7,9 @@ import torch
 from support.models.text import VOCABULARY, export
 
 from serrate.engine_builder import build_engine, load_engine
-from serrate.engine_builder.graph.source import read_source
 from serrate.engine_builder.options import BuildOptions
-from serrate.engine_builder.rewrite import rewrite_source
+from serrate.engine_builder.passes.rewrite import rewrite_source
+from serrate.engine_builder.sources.onnx_file import read_source
 
 BACKENDS = ("onnxruntime", "torch")
 # The engine's error against fp64, over PyTorch's. Sums run in other orders and tanh is a fit.

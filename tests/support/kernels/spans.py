@@ -5,7 +5,7 @@ import torch
 
 def spans_on(device, cases):
     """Offsets with two spare sequences, and places followed by one element that is not theirs."""
-    from serrate.engine_builder.runtime.spans_kernel import launch_spans
+    from serrate.engine_builder.runtime.runners.spans_kernel import launch_spans
 
     results = []
     for keep, from_start, room in cases:

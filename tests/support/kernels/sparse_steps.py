@@ -8,12 +8,14 @@ import numpy as np
 import onnx
 import torch
 
-from serrate.engine_builder.backends.program import exact_arithmetic
-from serrate.engine_builder.backends.pytorch import rows, sparse_linears, sparse_timing
+from serrate.engine_builder.backends.pytorch.fusion import row_kernels as rows
+from serrate.engine_builder.backends.pytorch.linear import sparse as sparse_linears
+from serrate.engine_builder.backends.pytorch.linear import sparse_timing
 from serrate.engine_builder.backends.pytorch.lowering import program_for_target
-from serrate.engine_builder.graph.dims import symbol
+from serrate.engine_builder.exact_arithmetic import exact_arithmetic
+from serrate.engine_builder.format.dims import symbol
 from serrate.engine_builder.graph.files import graph_from_model
-from serrate.engine_builder.graph.inference import annotate_shapes
+from serrate.engine_builder.graph.shape_inference import annotate_shapes
 
 WIDTH, HIDDEN = 64, 96
 _TEXT = f"""<ir_version: 10, opset_import: ["" : 18]>

@@ -9,16 +9,16 @@ import pytest
 import torch
 from support.models.text import example_inputs, tiny_onnx
 
-from serrate.engine_builder.backends.program import exact_arithmetic
 from serrate.engine_builder.backends.pytorch import program_from_graph
 from serrate.engine_builder.backends.pytorch.weights import Weights
 from serrate.engine_builder.errors import BackendError
-from serrate.engine_builder.graph.dims import parse_dim
+from serrate.engine_builder.exact_arithmetic import exact_arithmetic
+from serrate.engine_builder.format.dims import parse_dim
 from serrate.engine_builder.graph.edit import Editor
 from serrate.engine_builder.graph.files import graph_from_model, model_from_graph
-from serrate.engine_builder.graph.inference import annotate_shapes
-from serrate.engine_builder.graph.source import read_source
+from serrate.engine_builder.graph.shape_inference import annotate_shapes
 from serrate.engine_builder.passes.simplify import simplify
+from serrate.engine_builder.sources.onnx_file import read_source
 
 CPU = torch.device("cpu")
 on_each_device = pytest.mark.parametrize(

@@ -18,12 +18,12 @@ from support.graphs.node_cases import (
     published,
 )
 
-from serrate.engine_builder.backends.program import exact_arithmetic
 from serrate.engine_builder.backends.pytorch import program_from_graph
-from serrate.engine_builder.backends.pytorch.table import OPERATORS, function_from_node
-from serrate.engine_builder.graph.dtypes import array_from_tensor, tensor_from_array
+from serrate.engine_builder.backends.pytorch.operators.table import OPERATORS, function_from_node
+from serrate.engine_builder.exact_arithmetic import exact_arithmetic
+from serrate.engine_builder.graph.conversions import array_from_tensor, tensor_from_array
 from serrate.engine_builder.graph.files import graph_from_model
-from serrate.engine_builder.graph.old_opsets import OLDEST_OPSET, opset_of, raised
+from serrate.engine_builder.sources.old_opsets import OLDEST_OPSET, opset_of, raised
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 

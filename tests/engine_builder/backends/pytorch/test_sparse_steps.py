@@ -5,10 +5,10 @@ import torch
 from support.kernels.sparse_steps import forced_sparse
 from support.oracles.attention import assert_as_accurate
 
-from serrate.engine_builder.backends.pytorch.fused_nodes import Linear
-from serrate.engine_builder.backends.pytorch.sparse_linears import by_rows
-from serrate.engine_builder.backends.pytorch.sparse_timing import Span, timed_spans
-from serrate.engine_builder.backends.pytorch.sparse_ways import SparseWeight
+from serrate.engine_builder.backends.pytorch.fusion.nodes import Linear
+from serrate.engine_builder.backends.pytorch.linear.sparse import by_rows
+from serrate.engine_builder.backends.pytorch.linear.sparse_matmuls import SparseWeight
+from serrate.engine_builder.backends.pytorch.linear.sparse_timing import Span, timed_spans
 
 
 @pytest.mark.parametrize("place", ["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])

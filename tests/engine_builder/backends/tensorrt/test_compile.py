@@ -20,10 +20,10 @@ from serrate.engine_builder.backends.tensorrt.cache import CacheFile
 from serrate.engine_builder.backends.tensorrt.library import create, library
 from serrate.engine_builder.backends.tensorrt.profiles import corner_shapes, profiles_from_ranges
 from serrate.engine_builder.build import _backends
-from serrate.engine_builder.config import Range
 from serrate.engine_builder.errors import BackendError
-from serrate.engine_builder.folder import GRAPH, read_config
-from serrate.engine_builder.graph.dims import parse_dim
+from serrate.engine_builder.format.config import Range
+from serrate.engine_builder.format.dims import parse_dim
+from serrate.engine_builder.format.folder import GRAPH, read_config
 from serrate.engine_builder.graph.files import read_graph
 from serrate.engine_builder.report import report_from_config
 from serrate.engine_builder.runtime.assemble import main_part

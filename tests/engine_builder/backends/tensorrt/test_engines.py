@@ -20,7 +20,7 @@ from support.tensorrt import needs_any, notes_of, op_onnx
 from serrate.engine_builder import CheckError, EngineError, InputError, build_engine, load_engine
 from serrate.engine_builder.backends.tensorrt import plan_set, plan_step
 from serrate.engine_builder.inspection.cli import main as inspect_engine
-from serrate.engine_builder.runtime import whole
+from serrate.engine_builder.runtime.runners import whole
 
 pytestmark = [pytest.mark.gpu, needs_any]
 OUTPUT = "last_hidden_state"

@@ -7,10 +7,12 @@ import onnxruntime
 import pytest
 from support.graphs.small import write_model
 
-from serrate.engine_builder.backends.tensorrt.exact_products import split_fp32_products
-from serrate.engine_builder.backends.tensorrt.stacking import stack_products
-from serrate.engine_builder.graph.inference import annotate_shapes
-from serrate.engine_builder.graph.source import read_source
+from serrate.engine_builder.backends.tensorrt.rtx_rewrites import (
+    split_fp32_products,
+    stack_products,
+)
+from serrate.engine_builder.graph.shape_inference import annotate_shapes
+from serrate.engine_builder.sources.onnx_file import read_source
 
 RANDOM = np.random.default_rng(0)
 

@@ -1,0 +1,200 @@
+"""Finds which tensors are offsets, lengths, counts or indices of an op, and what they describe."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from ..errors import BuildError
+from ..format.config import ValueRule
+from ..format.dims import Dim, dim_text, is_known, is_static, symbols_in
+from ..graph.plugin_nodes import named_arguments, op_of
+from ..graph.walk import (
+    Graph,
+    Node,
+    Tensor,
+    describe,
+    is_constant,
+    names,
+    origin,
+    present,
+    producer,
+    scalar_of,
+)
+
+# A computed tensor, its rule, and for counts the offsets that they lie within.
+Watch = tuple[Tensor, ValueRule, Tensor | None]
+
+
+def declare_jagged(graph: Graph, declarations: Sequence[str]) -> list[tuple[Tensor, Tensor]]:
+    """Read `OFFSETS:VALUES[,VALUES]`, and give each one's values a common first dimension.
+
+    Returns each declaration's offsets with the first of its values. Call it before `simplify`.
+    """
+    inputs, declared = {tensor.name: tensor for tensor in graph.inputs}, []
+    for text in declarations:
+        # Names can hold colons.
+        cuts = ([text[:at], *text[at + 1 :].split(",")] for at, c in enumerate(text) if c == ":")
+        found = next((parts for parts in cuts if set(parts) <= inputs.keys()), None)
+        if found is None:
+            raise BuildError(
+                f"--jagged is {text!r} but must be OFFSETS:VALUES[,VALUES], all of them inputs; "
+                f"the inputs are {', '.join(map(repr, inputs))}"
+            )
+        divider, *values = (inputs[name] for name in found)
+        if len(divider.shape) != 1 or divider.dtype.kind != "i":
+            raise BuildError(
+                f"--jagged takes {divider.name!r} for offsets but it is {divider.dtype} "
+                f"{divider.shape}; put a vector of whole numbers before the colon"
+            )
+        for tensor in values:
+            if is_static(tensor.shape[:1]) or tensor.shape[0] == divider.shape[0]:
+                raise BuildError(
+                    f"--jagged takes {tensor.name!r} for values but it has shape {tensor.shape}; "
+                    "its first axis must be dynamic, and not that of the offsets"
+                )
+            old, new = tensor.shape[0], values[0].shape[0]
+            for other in graph.inputs:
+                other.shape = [new if dim == old else dim for dim in other.shape]
+        declared.append((divider, values[0]))
+    return declared
+
+
+def declared_rules(graph: Graph, declared: Sequence[tuple[Tensor, Tensor]]) -> list[ValueRule]:
+    shown = {rule.tensor: rule.kind for rule in jagged_input_rules(graph)}
+    rules = []
+    for divider, values in declared:
+        summed = any(
+            origin(node.inputs[0]) is divider
+            for node in graph.nodes
+            if node.op in ("CumSum", "lengths_to_offsets")
+        )
+        is_lengths = summed or "length" in divider.name.lower()
+        if divider.name in shown:
+            is_lengths = shown[divider.name] == "lengths"
+        kind = "lengths" if is_lengths else "offsets"
+        rules.append(ValueRule(divider.name, kind, [dim_text(values.shape[0])]))
+    return rules
+
+
+def jagged_input_rules(graph: Graph) -> Iterator[ValueRule]:
+    """The rules that the ops set for the graph's inputs."""
+    for offsets, rows, _ in _offsets(graph):
+        if (rule := _input_rule(graph, offsets, rows)) is not None:
+            yield rule
+    for indices, rule, _ in _indices(graph):
+        if (source := _input_behind(indices)) is not None:
+            yield replace(rule, tensor=source.name)
+
+
+def jagged_watches(graph: Graph, trusted: set[int]) -> Iterator[Watch]:
+    """What can be checked only as the graph runs. A rule that names its tensor is for an input."""
+    for offsets, rows, node in _offsets(graph):
+        if id(node) not in trusted and _input_rule(graph, offsets, rows) is None:
+            sizes = [] if rows is None else [dim_text(rows)]
+            yield offsets, ValueRule("", "offsets", sizes, reader=describe(node)), None
+    for indices, rule, node in _indices(graph):
+        if _input_behind(indices) is None:
+            yield indices, replace(rule, reader=describe(node)), None
+    for node in graph.nodes:
+        if (op := op_of(node)) is None:
+            continue
+        arguments = named_arguments(node)
+        within = next((arguments[name] for name in op.offsets), None)
+        for counts in (arguments[name] for name in op.counts if arguments[name] is not None):
+            source = _input_behind(counts)
+            name, reader = ("", describe(node)) if source is None else (source.name, "")
+            yield counts, ValueRule(name, "counts", reader=reader), within
+
+
+def divider_behind(offsets: Tensor) -> tuple[Tensor, str] | None:
+    """The input of offsets or lengths that this tensor is, or is the running total of."""
+    kind, lengths = "offsets", _summed(origin(offsets))
+    if lengths is not None:
+        offsets, kind = lengths, "lengths"
+    source = _input_behind(offsets)
+    return (source, kind) if source is not None and len(source.shape) == 1 else None
+
+
+def _input_rule(graph: Graph, offsets: Tensor, rows: Dim | None) -> ValueRule | None:
+    divider = divider_behind(offsets)
+    if divider is None or rows is None:
+        return None
+    # A fixed size that no input has is a capacity, which the offsets need not fill.
+    if is_static([rows]) and all(tensor.shape[:1] != [rows] for tensor in graph.inputs):
+        return None
+    source, kind = divider
+    return ValueRule(source.name, "lengths" if kind == "lengths" else "offsets", [dim_text(rows)])
+
+
+def _input_behind(tensor: Tensor) -> Tensor | None:
+    source = origin(tensor)
+    is_input = not is_constant(source) and producer(source) is None
+    # PyTorch cannot compare the wider unsigned types, so those are checked after their Cast.
+    return source if is_input and (source.dtype.kind == "i" or source.dtype == "uint8") else None
+
+
+def _summed(offsets: Tensor) -> Tensor | None:
+    """The lengths, if this is a zero followed by their running total."""
+    if (node := producer(offsets, "lengths_to_offsets")) is not None:
+        return node.inputs[0]
+    if (totals := _after_a_zero(offsets)) is not None:
+        return _totalled(totals)
+    padded = _totalled(offsets)
+    return None if padded is None else _after_a_zero(padded)
+
+
+def _totalled(tensor: Tensor) -> Tensor | None:
+    node = producer(origin(tensor), "CumSum")
+    return node.inputs[0] if node is not None and not any(node.attrs.values()) else None
+
+
+def _after_a_zero(tensor: Tensor) -> Tensor | None:
+    node = producer(origin(tensor), "Concat", "Pad")
+    if node is None or len(tensor.shape or ()) != 1:
+        return None
+    if node.op == "Concat":
+        return node.inputs[1] if len(node.inputs) == 2 and scalar_of(node.inputs[0]) == 0 else None
+    pads, fill = node.inputs[1], present(node.inputs[2:3])
+    in_front = is_constant(pads) and pads.values.tolist() == [1, 0]
+    zero = node.attrs.get("mode", "constant") == "constant" and not (
+        fill and scalar_of(fill[0]) != 0
+    )
+    return node.inputs[0] if in_front and zero else None
+
+
+def _offsets(graph: Graph) -> Iterator[tuple[Tensor, Dim | None, Node]]:
+    """Each offsets argument, with the rows that it divides if the input dimensions tell."""
+    dims = symbols_in(dim for tensor in graph.inputs for dim in tensor.shape)
+    for node in graph.nodes:
+        if (op := op_of(node)) is None:
+            continue
+        arguments = named_arguments(node)
+        divided = {name: arguments[values] for name, values in op.offsets.items()}
+        divided |= {name: node.outputs[index] for name, index in op.output_offsets.items()}
+        for name, values in divided.items():
+            if arguments[name] is not None:
+                rows = values.shape[0]
+                yield arguments[name], rows if is_known([rows], dims) else None, node
+
+
+def _indices(graph: Graph) -> Iterator[tuple[Tensor, ValueRule, Node]]:
+    dims = symbols_in(dim for tensor in graph.inputs for dim in tensor.shape)
+    for node in graph.nodes:
+        if (op := op_of(node)) is None:
+            continue
+        arguments = named_arguments(node)
+        for name, table in op.indices.items():
+            if is_known(size := arguments[table].shape[:1], dims):
+                yield arguments[name], ValueRule("", "index", [dim_text(size[0])]), node
+
+
+def describe_jagged(graph: Graph, rules: Sequence[ValueRule]) -> list[str]:
+    """A note for each jagged input."""
+    notes = []
+    for rule in rules:
+        if rule.kind in ("offsets", "lengths") and not rule.reader:
+            values = names(
+                t for t in graph.inputs if list(map(dim_text, t.shape[:1])) == rule.sizes
+            )
+            what = ", ".join(values) or f"{rule.sizes[0]} rows"
+            notes.append(f"jagged: {rule.tensor} holds the {rule.kind} of {what}")
+    return notes

@@ -1,0 +1,227 @@
+"""Chooses each dynamic dimension's range from the flags, the defaults and the graph's own caps."""
+
+import math
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+
+import numpy as np
+
+from ..errors import BuildError
+from ..format.config import Limits, Range, ValueRule
+from ..format.dims import dim_text, is_static, parse_dim, size_of, symbols_in
+from ..graph.evaluate import EvaluationError, Probe
+from ..graph.walk import Graph, Node, ancestors, is_constant, names, scalar_of, value_sources
+from ..options import (
+    DEFAULT_BATCH,
+    DEFAULT_LENGTH,
+    DEFAULT_OTHER,
+    DEFAULT_TOKENS,
+    BuildOptions,
+    Shapes,
+    parse_shapes,
+)
+from .value_rules import indexing_input, lookups
+
+_USUAL = {"batch": 8, "length": 512, "rows": 2048, "offsets": 9, "other": 224}
+
+
+def limits_from_graph(
+    graph: Graph, rules: Sequence[ValueRule], slice_caps: dict[str, int], options: BuildOptions
+) -> Limits:
+    roles = _roles(graph, rules)
+    _refuse_idle_flags(graph, roles, options)
+    lows, usual, highs = (
+        _sizes_from_shapes(graph, getattr(options, key), "--" + key.replace("_", "-"))
+        for key in ("min_shapes", "opt_shapes", "max_shapes")
+    )
+    if not lows and not highs:
+        # As in trtexec, a usual shape alone fixes the shape.
+        lows = highs = usual
+    batch, tokens = options.max_batch_size, options.max_num_tokens
+    asked = {"batch": batch, "length": options.max_seq_len, "offsets": batch and batch + 1}
+    asked["rows"] = tokens or (asked["length"] and asked["length"] * (batch or DEFAULT_BATCH))
+    defaults = {
+        "batch": min(DEFAULT_BATCH, tokens or DEFAULT_BATCH),
+        "length": min(DEFAULT_LENGTH, tokens or DEFAULT_LENGTH),
+        "offsets": DEFAULT_BATCH + 1,
+        "rows": DEFAULT_TOKENS,
+        "other": DEFAULT_OTHER,
+    }
+    dims, chosen = {}, set()
+    for name, role in roles.items():
+        if name in highs and asked.get(role) not in (None, highs[name]):
+            raise BuildError(
+                f"dimension {name!r} is limited to both {highs[name]} and {asked[role]}; "
+                "give one of the two flags"
+            )
+        low, wanted = (
+            lows.get(name, 2 if role == "offsets" else 1),
+            highs.get(name, asked.get(role)),
+        )
+        high = max(defaults[role], low, usual.get(name, 0)) if wanted is None else wanted
+        dims[name] = Range(low, 0, high)
+        chosen |= set() if wanted is None else {name}
+    for name, span in dims.items():
+        cap = min(slice_caps.get(name) or span.max, _lookup_cap(graph, rules, dims, name))
+        if cap < span.max and name in chosen:
+            raise BuildError(
+                f"dimension {name!r} was asked to reach {span.max} but the model's position table "
+                f"ends at {cap}; ask for at most {cap}"
+            )
+        if cap < span.max:
+            span.max, span.capped_by = cap, "the model's position table"
+        span.opt = usual.get(name, max(span.min, min(_USUAL[roles[name]], span.max)))
+        if not 1 <= span.min <= span.opt <= span.max:
+            raise BuildError(
+                f"dimension {name!r} has min {span.min}, opt {span.opt} and max {span.max}; "
+                "they must rise in that order from at least 1"
+            )
+    return _with_token_budget(graph, roles, dims, chosen, tokens)
+
+
+def _roles(graph: Graph, rules: Sequence[ValueRule]) -> dict[str, str]:
+    """What each input dimension counts."""
+    roles: dict[str, str] = {}
+    shapes = {tensor.name: tensor.shape for tensor in graph.inputs}
+    for rule in rules:
+        if rule.kind == "offsets":
+            roles.update(dict.fromkeys(symbols_in(shapes[rule.tensor]), "offsets"))
+        if rule.kind in ("offsets", "lengths"):
+            roles.update(dict.fromkeys(symbols_in([parse_dim(rule.sizes[0])]), "rows"))
+    for shape in shapes.values():
+        for name in symbols_in(shape[:1]):
+            roles.setdefault(name, "batch")
+    for shape in shapes.values():
+        if is_static(shape[2:]):
+            for name in symbols_in(shape[1:2]):
+                roles.setdefault(name, "length")
+    everything = [str(dim) for shape in shapes.values() for dim in shape if not is_static([dim])]
+    return {name: roles.get(name, "other") for name in everything}
+
+
+def _refuse_idle_flags(graph: Graph, roles: dict[str, str], options: BuildOptions) -> None:
+    needs = {
+        "max_batch_size": {"batch", "offsets"},
+        "max_seq_len": {"length", "rows"},
+        "max_num_tokens": {"length", "rows", "batch"},
+    }
+    for option, wanted in needs.items():
+        if getattr(options, option) is not None and not wanted & set(roles.values()):
+            shapes = ", ".join(f"{tensor.name!r} {tensor.shape}" for tensor in graph.inputs)
+            raise BuildError(
+                f"--{option.replace('_', '-')} has no dynamic dimension to limit in {shapes}; "
+                "leave it out, use --max-shapes, or export the model with dynamic shapes"
+            )
+
+
+def _sizes_from_shapes(graph: Graph, shapes: Shapes | None, flag: str) -> dict[str, int]:
+    sizes: dict[str, int] = {}
+    for pattern, shape in parse_shapes(shapes).items():
+        matched = [tensor for tensor in graph.inputs if tensor.name == pattern]
+        if not matched and "*" in pattern:
+            matched = [tensor for tensor in graph.inputs if fnmatchcase(tensor.name, pattern)]
+        if not matched:
+            raise BuildError(
+                f"{flag} names {pattern!r}, which is not an input; "
+                f"the inputs are {', '.join(map(repr, names(graph.inputs)))}"
+            )
+        for tensor in matched:
+            pairs = list(zip(tensor.shape, shape, strict=False))
+            if len(shape) != len(tensor.shape) or any(is_static([d]) and d != n for d, n in pairs):
+                raise BuildError(
+                    f"{flag} gives {tensor.name!r} the shape {list(shape)} but the model's is "
+                    f"{tensor.shape}; match its rank and its fixed sizes"
+                )
+            for dim, size in pairs:
+                if not is_static([dim]) and sizes.setdefault(str(dim), size) != size:
+                    raise BuildError(
+                        f"{flag} gives dimension {str(dim)!r} both {sizes[str(dim)]} and {size}; "
+                        "inputs that share a dimension need the same size"
+                    )
+    return sizes
+
+
+def _lookup_cap(graph: Graph, rules: Sequence[ValueRule], dims: dict[str, Range], name: str) -> int:
+    """The largest size of one dimension at which computed positions stay within their tables."""
+    sources, cap = value_sources(graph), dims[name].max
+    floats = {tensor.name for tensor in graph.inputs if tensor.dtype.kind not in "iub"}
+    for node, (rows, *_) in lookups(graph):
+        table, indices = node.inputs[:2]
+        # One index a position: a relative bias has a square of them, and no cap.
+        if (
+            node.op == "Gather"
+            and is_constant(table)
+            and indexing_input(node) is None
+            and sum(name in symbols_in([dim]) for dim in indices.shape) == 1
+            and not sources[indices.name] & floats
+        ):
+            cap = min(cap, _table_cap(graph, rules, dims, name, node, rows))
+    return cap
+
+
+def _table_cap(
+    graph: Graph,
+    rules: Sequence[ValueRule],
+    dims: dict[str, Range],
+    name: str,
+    node: Node,
+    rows: int,
+) -> int:
+    low, high = dims[name].min, dims[name].max
+    indices = node.inputs[1]
+    special = {scalar_of(t) for n in ancestors([indices]) if n.op == "Equal" for t in n.inputs}
+    # Positions may count the tokens that are not padding, so use a token that nothing tests for.
+    token = next(value for value in range(1, len(special) + 2) if value not in special)
+    tokens = {rule.tensor for rule in rules if rule.kind == "index"}
+    try:
+        probe = Probe(graph, [indices], [])
+    except EvaluationError:
+        return high
+
+    def fits(size: int) -> bool:
+        sizes = {key: span.min for key, span in dims.items()} | {name: size}
+        values = {
+            t.name: np.full(
+                [size_of(d, sizes) for d in t.shape], token if t.name in tokens else 1, t.dtype
+            )
+            for t in graph.inputs
+        }
+        try:
+            return bool((probe(sizes, values)[0] < rows).all())
+        except EvaluationError:
+            return False
+
+    if fits(high) or not fits(low):
+        return high
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if fits(middle) else (low, middle)
+    return low
+
+
+def _with_token_budget(
+    graph: Graph, roles: dict[str, str], dims: dict[str, Range], chosen: set[str], asked: int | None
+) -> Limits:
+    pairs = {
+        tuple(tensor.shape[:2]): None
+        for tensor in graph.inputs
+        if len(tensor.shape) > 1
+        and (
+            roles.get(str(tensor.shape[1])) == "length" or (asked and "rows" not in roles.values())
+        )
+    }
+    if not pairs:
+        return Limits(dims)
+    highs = {name: span.max for name, span in dims.items()}
+    lows = {name: span.min for name, span in dims.items()}
+    whole = max(size_of(math.prod(pair), highs) for pair in pairs)
+    # The budget must let each dimension reach its own limit.
+    least = max(size_of(math.prod(p), lows | {n: highs[n]}) for p in pairs for n in highs)
+    if asked is not None and asked < least:
+        raise BuildError(
+            f"--max-num-tokens is {asked} but the other limits need at least {least}; "
+            "raise it or lower them"
+        )
+    all_chosen = symbols_in(dim for pair in pairs for dim in pair) <= chosen
+    budget = asked or (whole if all_chosen else max(DEFAULT_TOKENS, least))
+    return Limits(dims, min(budget, whole), [(dim_text(a), dim_text(b)) for a, b in pairs])

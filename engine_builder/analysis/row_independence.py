@@ -1,0 +1,208 @@
+"""Shows that a jagged model can be padded: no tensor's first rows depend on the rows after them.
+
+Every dynamic dimension is then a first axis, sizes only ever say how many rows there are, and
+nothing sums or picks across rows but the jagged ops, which leave spare rows out.
+"""
+
+import math
+from collections.abc import Collection, Sequence
+
+import sympy
+import torch
+
+from ...plugins.adapters.onnx_node import arguments_from_node, input_parameters
+from ...plugins.op import Op
+from ..format.config import ValueRule
+from ..format.dims import Dim, is_known, is_static, shape_at, symbols_in
+from ..graph.conversions import TORCH_FROM_NUMPY
+from ..graph.edit import copy_graph
+from ..graph.plugin_nodes import op_of
+from ..graph.walk import (
+    ELEMENTWISE,
+    RESHAPES,
+    Declined,
+    Graph,
+    Node,
+    Tensor,
+    axes_of,
+    describe,
+    is_constant,
+    names,
+    present,
+    scalar_of,
+)
+from .host_tensors import host_tensors
+
+# The inputs that may be computed from shapes.
+_SIZE_INPUTS = {"Reshape": 1, "Expand": 1, "Tile": 1, "ConstantOfShape": 0, "Range": 1}
+_DEFAULT_AXES = {
+    "ArgMax": 0,
+    "ArgMin": 0,
+    "Split": 0,
+    "TopK": -1,
+    "LayerNormalization": -1,
+    "RMSNormalization": -1,
+    "LpNormalization": -1,
+    "Softmax": -1,
+    "LogSoftmax": -1,
+}
+_TO_THE_END = 2**31 - 1
+
+
+def require_independent_rows(graph: Graph, rules: Sequence[ValueRule]) -> None:
+    """Raises `Declined` with the first node that does not allow it."""
+    graph = _with_one_sequence_count(graph, rules)
+    dims = symbols_in(dim for tensor in graph.inputs for dim in tensor.shape)
+    host = host_tensors(graph)
+    if host & set(names(graph.outputs)):
+        raise Declined("an output is computed from the sizes of the inputs")
+    for tensor in _variables(graph):
+        if not is_known(tensor.shape, dims) or not is_static(tensor.shape[1:]):
+            raise Declined(f"{tensor.name!r} has shape {tensor.shape}, not [rows, fixed sizes]")
+        if _has_rows(tensor) and not _grows(tensor.shape[0]):
+            raise Declined(f"{tensor.name!r} has {tensor.shape[0]} rows")
+    sizes = _unrelated_sizes(graph, rules, dims)
+    for node in graph.nodes:
+        if host.issuperset(names(present(node.outputs))):
+            continue
+        from_shapes = [index for index, tensor in enumerate(node.inputs) if tensor.name in host]
+        if (op := op_of(node)) is not None:
+            fits = _plugin_fits(node, op, from_shapes, sizes)
+        else:
+            fits = set(from_shapes) <= {_SIZE_INPUTS.get(node.op)} and _keeps_first_rows(node)
+        if not fits:
+            raise Declined(f"{describe(node)} may depend on the number of rows")
+
+
+def _variables(graph: Graph) -> list[Tensor]:
+    return [*graph.inputs, *(t for node in graph.nodes for t in present(node.outputs))]
+
+
+def _with_one_sequence_count(graph: Graph, rules: Sequence[ValueRule]) -> Graph:
+    """A copy with one name for the dimensions that count sequences. Only runs in which they
+    agree are padded to a bucket."""
+    rows = {rule.sizes[0] for rule in rules if rule.kind in ("offsets", "lengths")}
+    offsets = {rule.tensor for rule in rules if rule.kind == "offsets"}
+    firsts = {t.name: t.shape[0] for t in graph.inputs if not is_static(t.shape[:1])}
+    fenceposts = {dim for name, dim in firsts.items() if name in offsets}
+    extra = {dim: int(dim in fenceposts) for dim in firsts.values() if str(dim) not in rows}
+    graph, kept = copy_graph(graph), next(iter(extra), 0)
+    same = {dim: kept - extra[kept] + more for dim, more in extra.items()}
+    for tensor in _variables(graph):
+        if tensor.shape is not None:
+            tensor.shape = [d if isinstance(d, int) else d.xreplace(same) for d in tensor.shape]
+    return graph
+
+
+def _has_rows(tensor: Tensor) -> bool:
+    return not is_constant(tensor) and not is_static(tensor.shape)
+
+
+def _grows(dim: Dim) -> bool:
+    polynomial = dim.as_poly() if dim.is_polynomial() else None
+    return bool(polynomial and polynomial.is_linear) and all(
+        dim.coeff(symbol) > 0 for symbol in dim.free_symbols
+    )
+
+
+def _unrelated_sizes(graph: Graph, rules: Sequence[ValueRule], dims: Collection[str]) -> dict:
+    """Sizes with nothing in common but the number of sequences, as a bucket's are."""
+    shapes = {tensor.name: tensor.shape for tensor in graph.inputs}
+    sizes = dict.fromkeys(dims, 8)
+    for rank, rule in enumerate(rules):
+        if rule.kind == "offsets" and rule.tensor in shapes:
+            sizes[str(shapes[rule.tensor][0])] = 9
+        if rule.kind in ("offsets", "lengths") and rule.sizes[0] in sizes:
+            sizes[str(rule.sizes[0])] = int(sympy.prime(200 + rank) or 0)
+    return sizes
+
+
+def _plugin_fits(node: Node, op: Op, from_shapes: Sequence[int], sizes: dict[str, int]) -> bool:
+    slots = input_parameters(op, node.attrs)
+    if not (op.offsets or op.output_offsets or op.counts):
+        return not from_shapes and not any(map(_has_rows, present(node.inputs)))
+    if any(not slots[index].name.startswith("total_len") for index in from_shapes):
+        return False
+    inputs = []
+    for index, (slot, tensor) in enumerate(zip(slots, node.inputs, strict=False)):
+        if not tensor.name:
+            inputs.append(None)
+        elif index in from_shapes:
+            inputs.append(shape_at(node.outputs[0].shape, sizes)[0])
+        elif slot.kind == "size":
+            if not is_constant(tensor):
+                return False
+            inputs.append(int(tensor.values.item()))
+        else:
+            shape, dtype = shape_at(tensor.shape, sizes), TORCH_FROM_NUMPY[tensor.dtype]
+            inputs.append(torch.empty(shape, dtype=dtype, device="meta"))
+    try:
+        # Padding must not hide sizes that the op needs to be equal.
+        op.check(*arguments_from_node(op, inputs, node.attrs))
+    except ValueError:
+        return False
+    return True
+
+
+def _keeps_first_rows(node: Node) -> bool:
+    inputs, outputs = present(node.inputs), present(node.outputs)
+    if not any(map(_has_rows, (*inputs, *outputs))):
+        return True
+    if node.domain or not all(map(_has_rows, outputs)):
+        return False
+    first, result = inputs[0], outputs[0]
+    varying = [
+        index for index, tensor in enumerate(node.inputs) if tensor.name and _has_rows(tensor)
+    ]
+    if node.op in ELEMENTWISE or node.op in ("Expand", "CastLike"):
+        return all(_lines_up(node.inputs[index], result) for index in varying)
+    if node.op == "Concat":
+        if node.attrs["axis"] % len(result.shape) == 0:
+            return varying == [len(inputs) - 1]
+        return all(_lines_up(tensor, result) for tensor in inputs)
+    if node.op == "MatMul":
+        batched = len(result.shape) > 2 and all(_lines_up(inputs[i], result) for i in varying)
+        return batched or (varying == [0] and len(inputs[1].shape) <= 2 <= len(first.shape))
+    if node.op == "Gemm":
+        aligned = all(_lines_up(node.inputs[index], result) for index in varying)
+        return 1 not in varying and aligned and not node.attrs.get("transA")
+    if node.op == "Gather":
+        along_rows = node.attrs.get("axis", 0) % len(first.shape) == 0
+        return varying == ([1] if along_rows else [0])
+    if node.op in ("ConstantOfShape", "Range", "Tile"):
+        return not varying
+    return varying == [0] and _reads_own_rows(node)
+
+
+def _lines_up(tensor: Tensor, result: Tensor) -> bool:
+    return len(tensor.shape) == len(result.shape) and tensor.shape[0] == result.shape[0]
+
+
+def _reads_own_rows(node: Node) -> bool:
+    """For a node whose only input with rows is its first."""
+    rank, rest = len(node.inputs[0].shape), present(node.inputs[1:])
+    if node.op in RESHAPES:
+        return (math.prod(node.inputs[0].shape) - math.prod(node.outputs[0].shape)).expand() == 0  # pyright: ignore
+    if node.op == "Transpose":
+        return node.attrs.get("perm", [rank - 1])[0] == 0
+    if node.op in _DEFAULT_AXES:
+        return node.attrs.get("axis", _DEFAULT_AXES[node.op]) % rank != 0
+    if not all(map(is_constant, rest)):
+        return False
+    if node.op.startswith("Reduce"):
+        return 0 not in (axes_of(node) or [0])
+    if node.op == "CumSum":
+        return (scalar_of(rest[0]) or 0) % rank != 0 or not node.attrs.get("reverse")
+    if node.op == "Pad":
+        constant = node.attrs.get("mode", "constant") == "constant" and len(node.inputs) < 4
+        return constant and rest[0].values[rank] == 0
+    if node.op == "Slice":
+        given = [tensor.values.tolist() if tensor.name else None for tensor in node.inputs[1:]]
+        starts, ends, axes, steps = (*given, None, None)[:4]
+        cuts = zip(starts, ends, axes or range(rank), steps or [1] * rank, strict=False)  # pyright: ignore
+        return all(
+            start >= 0 and step == 1 and not 0 <= end < _TO_THE_END
+            for start, end, axis, step in cuts
+            if axis % rank == 0
+        )
+    return False

@@ -1,0 +1,103 @@
+"""The two kinds of node that fusion leaves in this backend's copy of a graph."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import onnx_graphsurgeon as gs
+import torch
+
+from ....graph.edit import redirect
+from ....graph.walk import Graph, Node, Tensor
+from .formulas import Formula
+
+_DOMAIN = "serrate.torch"
+# With an epilogue, two matrices alternate in groups of this many columns. A thread of the tensor
+# cores then holds both halves of each of its results, so parting them moves no data.
+INTERLEAVE = 8
+
+# A Linear on matrices: its input, and its second one if it has one, to its result.
+Product = Callable[..., torch.Tensor]
+
+
+@dataclass
+class Projection:
+    weight: Tensor
+    # Whether the weight is [outputs, inputs].
+    transposed: bool
+    bias: Tensor | None
+
+    @property
+    def width(self) -> int:
+        return self.weight.shape[0 if self.transposed else 1]
+
+    @property
+    def depth(self) -> int:
+        return self.weight.shape[1 if self.transposed else 0]
+
+
+# onnx-graphsurgeon compares nodes by their attributes, so plans compare by identity.
+@dataclass(eq=False)
+class Linear:
+    """Products of one input with constant matrices. There is an output for each of them, unless
+    one of the following is set."""
+
+    parts: list[Projection]
+    # Applied to the one product: oneDNN's name for the function, and for its variant.
+    activation: tuple[str, str] | None = None
+    # Joins the one product with the node's second input.
+    combine: Literal["add", "mul"] | None = None
+    # Whether the result may overwrite that second input.
+    in_place: bool = False
+    # Makes the one output. Its operands are the products, in order.
+    epilogue: Formula | None = None
+    # Whether a sparse product may leave the results column-major, which is how it makes them.
+    column_major: bool = False
+    # Set by the timing, if cuSPARSELt runs it at some size.
+    slow_to_launch: bool = False
+
+
+def plan_of(node: Node) -> Linear | Formula | None:
+    """A Formula stands for a row kernel, whose node reads the formula's operands."""
+    return node.attrs["plan"] if node is not None and node.domain == _DOMAIN else None
+
+
+def replace_nodes(
+    graph: Graph,
+    nodes: Sequence[Node],
+    plan: Linear | Formula,
+    inputs: Sequence[Tensor],
+    outputs: Sequence[Tensor],
+) -> Node:
+    """Put one fused node in the place of `nodes`. Call `tidy` on the graph afterwards."""
+    inputs, outputs = list(inputs), list(outputs)
+    for node in nodes:
+        node.inputs.clear()
+        node.outputs.clear()
+    op = "Linear" if isinstance(plan, Linear) else "Rows"
+    fused = gs.Node(op, nodes[0].name, {"plan": plan}, inputs, outputs, _DOMAIN)
+    graph.nodes.append(fused)
+    return fused
+
+
+def substitute(graph: Graph, old: Tensor, new: Tensor) -> None:
+    """A program's outputs go by position, so even one of those can be replaced."""
+    redirect(old, new)
+    graph.outputs = [new if tensor is old else tensor for tensor in graph.outputs]
+
+
+def last_reader(graph: Graph, tensor: Tensor) -> Node:
+    """The one node that needs `tensor`. None if another does, or the graph's caller."""
+    readers = {id(node): node for node in tensor.outputs}
+    is_output = any(output is tensor for output in graph.outputs)
+    return None if is_output or len(readers) != 1 else tensor.outputs[0]
+
+
+# What runs the fused nodes. "hopper" adds generated products, tuned for that GPU alone.
+Target = Literal["cpu", "triton", "hopper"]
+
+
+def target_of(device: torch.device) -> Target:
+    if device.type == "cpu":
+        return "cpu"
+    return "hopper" if torch.cuda.get_device_capability(device)[0] == 9 else "triton"

@@ -1,0 +1,1 @@
+"""The ways to hold and multiply the weight of a linear layer."""

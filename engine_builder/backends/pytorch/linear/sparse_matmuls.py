@@ -1,0 +1,89 @@
+"""The two ways to run a Linear whose weight is 2:4, on a GPU."""
+# pyright: reportPrivateImportUsage=false
+
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from .....plugins.broadcast.launch import launch_broadcast
+from .....plugins.sparse.linear import MOST_SPLITS
+from .....plugins.sparse.linear_kernel import launch_product
+from .....plugins.sparse.portable_kernel import launch_prune
+from ..fusion.codegen import on_device
+from ..fusion.nodes import Linear, Product
+
+# cuSPARSELt takes rows in multiples of 8, and Triton vectorises strides that are multiples of 16.
+ROW_MULTIPLE = 16
+# The number of one of cuSPARSELt's kernels.
+Algorithm = int
+
+
+class SparseWeight:
+    """An [outputs, inputs] weight in the forms that are asked for. Each is 9/16 of its size."""
+
+    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
+        self.dense, self.bias = weight, bias
+
+    @cached_property
+    def packed(self) -> tuple[torch.Tensor, torch.Tensor]:
+        (width, depth), weight = self.dense.shape, self.dense
+        values, meta = (
+            weight.new_empty(width, depth // 2),
+            weight.new_empty(width, depth // 32, dtype=torch.int32),
+        )
+        with on_device(weight.device):
+            launch_prune(values, meta, weight)
+        return values, meta
+
+    @cached_property
+    def compressed(self) -> torch.Tensor:
+        return torch._cslt_compress(self.dense)
+
+    def searched(self, x: torch.Tensor) -> Algorithm:
+        """The search also proposes a split of K, which cuSPARSELt may then refuse to run."""
+        library: Any = torch._C
+        # On a copy, so that what is checked afterwards is the form that every layer gets.
+        compressed = torch._cslt_compress(self.dense)
+        return library._cusparselt.mm_search(compressed, x.T, self.bias, None, None, False)[0]
+
+
+def kernel_product(weight: SparseWeight, most_rows: int) -> Product:
+    """For few rows, where reading the weight takes the time."""
+    (values, meta), bias = weight.packed, weight.bias
+
+    def product(x: torch.Tensor, *residual: torch.Tensor) -> torch.Tensor:
+        out = x.new_empty(len(x), len(values))
+        partials = x.new_empty(MOST_SPLITS, *out.shape, dtype=torch.float32)
+        with on_device(x.device):
+            launch_product(out, x, values, meta, bias, partials, most_rows)
+        return out.add_(*residual) if residual else out
+
+    return product
+
+
+def library_product(plan: Linear, weight: SparseWeight, algorithm: Algorithm) -> Product:
+    """cuSPARSELt, which is fast only with a column-major result."""
+    compressed, bias, in_place = weight.compressed, weight.bias, plan.in_place
+    column_major = plan.column_major
+
+    def product(x: torch.Tensor, *residual: torch.Tensor) -> torch.Tensor:
+        rows, spare = len(x), -len(x) % ROW_MULTIPLE
+        x = (functional.pad(x, (0, 0, 0, spare)) if spare else x).contiguous()
+        x = x.clone() if x.data_ptr() % 16 else x
+        with on_device(x.device):
+            result = torch._cslt_sparse_mm(compressed, x.T, bias, None, None, False, algorithm)
+            return (
+                result.T[:rows] if column_major else _turned(result.T[:rows], in_place, *residual)
+            )
+
+    return product
+
+
+def _turned(result: torch.Tensor, in_place: bool, *residual: torch.Tensor) -> torch.Tensor:
+    """The row-major result, plus any residual, in one pass."""
+    reuses = in_place and residual[0].is_contiguous()
+    out = residual[0] if reuses else result.new_empty(result.shape)
+    launch_broadcast("add" if residual else "first", out, result, (*residual, result)[0])
+    return out

@@ -1,0 +1,1 @@
+"""ONNX's operators as PyTorch functions."""

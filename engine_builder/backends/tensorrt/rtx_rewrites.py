@@ -1,0 +1,110 @@
+"""Keeps fp32's accuracy on TensorRT-RTX, which multiplies in TF32 whatever its flags say.
+
+    f(x, w)  ->  f(high(x), high(w)) + (f(x - high(x), w) + f(high(x), w - high(w)))
+
+`high` rounds to bf16, which TF32 holds exactly. The other two terms are 256 times smaller, and so
+is what TF32 loses of them.
+"""
+
+from collections import defaultdict
+
+import numpy as np
+
+from ...format.dtypes import BF16, BOOL, FP32
+from ...graph.conversions import converted
+from ...graph.edit import Editor, tidy
+from ...graph.walk import Graph, Tensor, is_constant, names, origin, producer
+
+# Linear in each of their first two inputs. A third input is added.
+_BILINEAR = ("MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum")
+
+
+def split_fp32_products(graph: Graph) -> None:
+    editor, halves = Editor(graph), {}
+    for node in list(graph.nodes):
+        if node.domain or node.op not in _BILINEAR or node.outputs[0].dtype != FP32:
+            continue
+        if node.op == "Einsum" and len(node.inputs) != 2:
+            continue
+        x, w, *added = node.inputs
+        for tensor in (x, w):
+            if tensor.name not in halves:
+                halves[tensor.name] = _halves(editor, tensor)
+        (x_high, x_low), (w_high, w_low) = halves[x.name], halves[w.name]
+        result = node.outputs[0]
+        main, *small = (editor.variable(FP32, result.shape) for _ in range(3))
+        node.inputs, node.outputs = [x_high, w_high, *added], [main]
+        for operands, term in zip(((x_low, w), (x_high, w_low)), small, strict=True):
+            editor.node(node.op, operands, [term], **node.attrs)
+        editor.node(
+            "Add", [main, _finite(editor, editor.add("Add", small, FP32, result.shape))], [result]
+        )
+    tidy(graph)
+
+
+def _halves(editor: Editor, tensor: Tensor) -> tuple[Tensor, Tensor]:
+    if is_constant(tensor):
+        high = converted(converted(tensor.values, BF16), FP32)
+        with np.errstate(invalid="ignore"):
+            return editor.constant(high), editor.constant(tensor.values - high)
+    high = editor.cast(editor.cast(tensor, BF16), FP32)
+    return high, editor.add("Sub", [tensor, high], FP32, tensor.shape)
+
+
+def _finite(editor: Editor, correction: Tensor) -> Tensor:
+    """An infinite operand makes the correction NaN, and the main term alone is then right."""
+    broken = editor.add("IsNaN", [correction], BOOL, correction.shape)
+    return editor.add(
+        "Where", [broken, editor.constant(0, FP32), correction], FP32, correction.shape
+    )
+
+
+# Each result then starts at an address that vector loads take.
+_ROW_BYTES = 16
+
+
+def stack_products(graph: Graph) -> dict[str, list[str]]:
+    """Returns each new output with the outputs that it replaces."""
+    editor, groups, stacks = Editor(graph), defaultdict(list), {}
+    for output in graph.outputs:
+        if not output.outputs and (found := _linear(output)):
+            rows, *constants = found
+            groups[rows.name, *(constant.shape for constant in constants)].append((output, found))
+    for group in groups.values():
+        if len(group) < 2:
+            continue
+        outputs, found = zip(*group, strict=True)
+        (rows, *_), weights, *biases = zip(*found, strict=True)
+        dtype, shape = outputs[0].dtype, [len(group), *outputs[0].shape]
+        weight = editor.constant(np.stack([tensor.values for tensor in weights]))
+        stack = editor.add("MatMul", [rows, weight], dtype, shape)
+        for bias in biases:
+            values = np.stack([tensor.values.reshape(1, -1) for tensor in bias])
+            stack = editor.add("Add", [stack, editor.constant(values)], dtype, shape)
+        stacks[stack.name] = names(outputs)
+        graph.outputs = [t for t in graph.outputs if t.name not in stacks[stack.name]] + [stack]
+    tidy(graph)
+    return stacks
+
+
+def _linear(output: Tensor) -> list[Tensor] | None:
+    """The rows, the weight and any bias that make `output`."""
+    result, bias = origin(output, ("Identity",)), []
+    if len(result.outputs) > 1:
+        return None
+    if (add := producer(result, "Add")) is not None:
+        result, *bias = sorted(add.inputs, key=is_constant)
+        if not is_constant(bias[0]) or list(bias[0].shape) != list(output.shape[-1:]):
+            return None
+    product = producer(result, "MatMul")
+    if product is None or (bias and len(result.outputs) > 1):
+        return None
+    rows, weight = product.inputs
+    if (
+        is_constant(rows)
+        or not is_constant(weight)
+        or not len(rows.shape) == len(weight.shape) == 2
+    ):
+        return None
+    dense = list(result.shape) == list(output.shape) and weight.values[0].nbytes % _ROW_BYTES == 0
+    return [rows, weight, *bias] if dense else None

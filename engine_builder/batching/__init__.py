@@ -1,0 +1,1 @@
+"""Requests as NumPy arrays: validated, planned, merged and split. Nothing here imports PyTorch."""

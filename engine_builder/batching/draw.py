@@ -1,0 +1,94 @@
+"""Draws valid inputs for a model, at sizes chosen to exercise its engine."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from ..format.config import EngineConfig, TensorInfo
+from ..format.dims import parse_dim, size_of
+from ..format.dtypes import FP32, is_float
+from ..runtime.cuda_graphs.row_buckets import row_dims, sequence_dims
+
+Inputs = dict[str, np.ndarray]
+
+
+def sizes_of(inputs: Inputs, config: EngineConfig) -> dict[str, int]:
+    return {
+        dim: size
+        for info in config.inputs
+        for dim, size in zip(info.shape or (), inputs[info.name].shape, strict=True)
+        if isinstance(dim, str)
+    }
+
+
+def draw_inputs(config: EngineConfig, sizes: Mapping[str, int], padded: bool = True) -> Inputs:
+    random = np.random.default_rng(list(sizes.values()))
+    return {info.name: _draw(info, config, sizes, random, padded) for info in config.inputs}
+
+
+def _draw(
+    info: TensorInfo,
+    config: EngineConfig,
+    sizes: Mapping[str, int],
+    random: np.random.Generator,
+    padded: bool,
+) -> np.ndarray:
+    shape = [size_of(parse_dim(dim), sizes) for dim in info.shape or ()]
+    dtype, rules = np.dtype(info.dtype), [r for r in config.value_rules if r.tensor == info.name]
+    bounds = {
+        kind: [[size_of(parse_dim(n), sizes) for n in r.sizes] for r in rules if r.kind == kind]
+        for kind in ("index", "offsets", "lengths")
+    }
+    padding = config.padding if config.padding and config.padding.input == info.name else None
+    if bounds["offsets"]:
+        values = _offsets(math.prod(shape) - 1, bounds["offsets"][0][0], random, padded)
+    elif bounds["lengths"]:
+        values = np.diff(_offsets(math.prod(shape), bounds["lengths"][0][0], random, padded))
+    elif any(rule.kind == "counts" for rule in rules):
+        # Sequences of drawn offsets have at least one row, but for the third.
+        fit = all(sizes[dim] >= shape[0] for dim in row_dims(config))
+        values = (np.arange(shape[0]) % 2 == 1) & fit
+    elif bounds["index"]:
+        most = min(np.iinfo(dtype).max, np.iinfo(np.int64).max)
+        end = np.minimum(np.min(bounds["index"], axis=0), most).squeeze()
+        values = random.integers(0, end, shape)
+        if padding:
+            values = np.where(values == padding.value, (values + 1) % end, values)
+            values = np.where(_kept(shape, padded), values, padding.value)
+    elif rules or (len(shape) == 2 and "mask" in info.name.lower()):
+        values = _kept(shape, padded) != bool(padding and padding.value)
+    elif is_float(dtype):
+        values = random.standard_normal(shape, FP32)
+    else:
+        low, end = {"bool": (0, 2), "uint8": (0, 256)}.get(info.dtype, (1, 4))
+        values = random.integers(low, end, shape)
+    return np.asarray(values).astype(dtype)
+
+
+def _offsets(sequences: int, rows: int, random: np.random.Generator, uneven: bool) -> np.ndarray:
+    weights = random.uniform(0.2, 1, sequences) if uneven else np.ones(sequences)
+    weights[2:3] *= not uneven
+    least = (weights > 0) * (rows >= sequences)
+    ends = np.cumsum(least) + np.round(np.cumsum(weights) / weights.sum() * (rows - least.sum()))
+    return np.append(0, ends)
+
+
+def _kept(shape: list[int], padded: bool) -> np.ndarray:
+    """Rows in turn: full, padded on the right, on the left, and with holes."""
+    kept = np.ones(shape, bool)
+    if padded and len(shape) == 2 and shape[1] > 1:
+        length = shape[1]
+        kept[1::4, length // 2 :] = False
+        kept[2::4, : length // 3] = False
+        kept[3::4, 1::3] = False
+    return kept
+
+
+def example_inputs(config: EngineConfig, most_values: int) -> Inputs | None:
+    """A small valid request, for documentation. None if it would have more than `most_values`."""
+    extra, dims = sequence_dims(config), config.limits.dims
+    sizes = {d: min(max(span.min, 3 + extra.get(d, 0)), span.max) for d, span in dims.items()}
+    shapes = ([size_of(parse_dim(dim), sizes) for dim in i.shape or ()] for i in config.inputs)
+    fits = sum(map(math.prod, shapes)) <= most_values
+    return draw_inputs(config, sizes, padded=False) if fits else None

@@ -1,0 +1,81 @@
+"""Chooses the sizes at which an engine is exercised."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ...plugins.launcher import cdiv
+from ..format.config import EngineConfig
+from ..format.dims import parse_dim, size_of
+from ..runtime.cuda_graphs.row_buckets import row_dims, sequence_dims
+from ..runtime.runners.packers import NOT_WORTH_TRIMMING
+
+_CPU_SEQUENCE_ROWS = 1024
+
+
+def small_sizes(config: EngineConfig, max_distance: int) -> list[dict[str, int]]:
+    """The smallest; padded; padded enough to be trimmed; past `max_distance` and a bucket."""
+    long = max(NOT_WORTH_TRIMMING + 1, min(max_distance + 3, 2049))
+    wanted = [(1, 1), (3, 13), (5, 67), (1, long)]
+    return _distinct([_sizes(config, batch, length) for batch, length in wanted])
+
+
+def largest_sizes(config: EngineConfig, on_gpu: bool) -> list[dict[str, int]]:
+    """Each dimension at its limit: on a GPU with the others as large as the engine allows."""
+    dims, found, counting = config.limits.dims, [], sequence_dims(config)
+    for name, span in dims.items():
+        sizes = _sizes(config, 2**31, 2**31) if on_gpu else _sizes(config, 1, 13)
+        if name in counting and not on_gpu:
+            # Jagged inputs must agree on the number of sequences.
+            sizes = _sizes(config, span.max - counting[name], 1)
+        elif name in row_dims(config) and not on_gpu:
+            # Attention over one sequence of all the rows would take a CPU hours.
+            most = [dims[dim].max - extra for dim, extra in counting.items()]
+            sizes = _sizes(config, min([cdiv(span.max, _CPU_SEQUENCE_ROWS), *most]), 1)
+        found.append(_within_budget(config, sizes | {name: span.max}, name))
+    return _distinct(found)
+
+
+def usual_sizes(config: EngineConfig) -> dict[str, int]:
+    return _within_budget(config, {name: s.opt for name, s in config.limits.dims.items()}, None)
+
+
+def tied_sizes(config: EngineConfig, sizes: Mapping[str, int]) -> dict[str, int]:
+    """`sizes`, with the dimensions that were equal in every case of the check equal again.
+
+    A file that leaves its dimensions unnamed does not say which of them must agree.
+    """
+    dims, tied = config.limits.dims, {}
+    for name in sizes:
+        peers = [other for other in sizes if all(s[other] == s[name] for s in config.check.sizes)]
+        tied[name] = min(max(sizes[other] for other in peers), *(dims[p].max for p in peers))
+    return _within_budget(config, tied, None)
+
+
+def _sizes(config: EngineConfig, batch: int, length: int) -> dict[str, int]:
+    dims, shapes = config.limits.dims, {info.name: info.shape or [] for info in config.inputs}
+    wanted: dict[Any, int] = {name: span.opt for name, span in dims.items()}
+    wanted |= {shape[0]: batch for shape in shapes.values() if shape}
+    wanted |= {pair[1]: length for pair in config.limits.token_dims}
+    for rule in config.value_rules:
+        if rule.kind == "offsets" and rule.tensor in shapes:
+            wanted[shapes[rule.tensor][0]] = batch + 1
+    # Each jagged input gets its own number of rows, so that a mix-up shows.
+    wanted |= {dim: batch * length + rank for rank, dim in enumerate(sorted(row_dims(config)))}
+    sizes = {name: max(span.min, min(wanted[name], span.max)) for name, span in dims.items()}
+    return _within_budget(config, sizes, None)
+
+
+def _within_budget(
+    config: EngineConfig, sizes: dict[str, int], fixed: str | None
+) -> dict[str, int]:
+    limits = config.limits
+    for pair in limits.token_dims:
+        for dim, other in (pair, pair[::-1]):
+            if isinstance(dim, str) and dim != fixed and limits.max_num_tokens:
+                most = limits.max_num_tokens // size_of(parse_dim(other), sizes)
+                sizes[dim] = max(limits.dims[dim].min, min(sizes[dim], most))
+    return sizes
+
+
+def _distinct(sizes: list[dict[str, int]]) -> list[dict[str, int]]:
+    return [entry for index, entry in enumerate(sizes) if entry not in sizes[:index]]

@@ -1,0 +1,1 @@
+"""What an engine folder holds. Nothing here imports PyTorch."""

@@ -1,0 +1,149 @@
+"""What `config.json` holds. Field names are the engine format: add fields, with defaults."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+FORMAT_VERSION = 1
+
+# Which requests can share a run and keep their answers, from the least to the most.
+Merging = Literal["never", "same_length", "any_length"]
+
+
+@dataclass
+class TensorInfo:
+    name: str
+    dtype: str  # NumPy's name
+    # Sizes, and expressions in the named input dimensions. None where it depends on values.
+    shape: list[int | str | None] | None
+
+
+@dataclass
+class Range:
+    min: int
+    opt: int
+    max: int
+    # Set where the model, not a flag, is the reason for `max`.
+    capped_by: str | None = None
+
+
+@dataclass
+class Limits:
+    dims: dict[str, Range]
+    max_num_tokens: int | None = None
+    # The (batch, length) pairs of dimensions whose product `max_num_tokens` limits.
+    token_dims: list[tuple[int | str, int | str]] = field(default_factory=list)
+    # Whether tokens are counted after padding is removed.
+    counts_packed_tokens: bool = False
+
+
+@dataclass
+class ValueRule:
+    """What the values of an input, or of an index that the graph computes, must be."""
+
+    tensor: str
+    kind: Literal["index", "mask", "offsets", "lengths", "counts", "divisor"]
+    # index: the size of the indexed axis, or one for each entry of the last axis.
+    # offsets, lengths: the number of rows.
+    # divisor: none. Its tensor is true where an integer divisor is 0.
+    sizes: list[int | str] = field(default_factory=list)
+    # Whether an index may count from the end.
+    negative: bool = False
+    reader: str = ""
+    # counts: the offsets of the sequences whose rows they count.
+    within: str = ""
+
+
+@dataclass
+class Padding:
+    """The input that marks padding, and its value there."""
+
+    input: str
+    value: int
+
+
+@dataclass
+class OutputError:
+    """Relative L2 errors against the fp32 source, at the worst size."""
+
+    # None until the engine has been checked.
+    engine: float | None
+    # That of the source, run by PyTorch at the engine's precision. None if it was not finite.
+    own: float | None
+    allowed: float
+
+
+@dataclass
+class CheckRecord:
+    # "pending": it runs on load, because the build had no GPU. "off": --no-check.
+    status: Literal["passed", "pending", "off"]
+    sizes: list[dict[str, int]] = field(default_factory=list)
+    largest: list[dict[str, int]] = field(default_factory=list)
+    errors: dict[str, OutputError] = field(default_factory=dict)
+    # Whether requests gave the same answers alone and merged along the first axis.
+    batchable: bool = False
+    # Whether they did so with the shorter ones padded on the right, too.
+    batchable_across_lengths: bool = False
+    # The same for the source in fp32, where a faint leak between requests shows.
+    source_merging: Merging = "never"
+    # Where it passed. On another device it runs again.
+    device: str | None = None
+
+
+@dataclass
+class Platform:
+    """What the stored plans were compiled by and for."""
+
+    flavour: str
+    version: str
+    gpu: str
+
+    def __str__(self) -> str:
+        return f"{self.flavour} {self.version} on {self.gpu}"
+
+
+@dataclass
+class TextConfig:
+    """How text becomes inputs, in an engine that holds a tokenizer."""
+
+    task: Literal["embed", "rerank"]
+    # In tokens, with the special ones and the prompt.
+    max_length: int
+    pad_id: int = 0
+    # The end at which a text is cut, if a request asks for that.
+    cut_side: Literal["left", "right"] = "right"
+    prompts: dict[str, str] = field(default_factory=dict)
+    default_prompt: str | None = None
+    # By prompt, the count of first tokens that the pooling leaves out.
+    unpooled_tokens: dict[str, int] = field(default_factory=dict)
+    # Whether embeddings have length 1, and whether a score is the sigmoid of the logit.
+    normalized: bool = False
+    sigmoid: bool = False
+
+    @property
+    def route(self) -> str:
+        return "/v1/embeddings" if self.task == "embed" else "/rerank"
+
+
+@dataclass
+class EngineConfig:
+    backend: str
+    precision: str
+    inputs: list[TensorInfo]
+    outputs: list[TensorInfo]
+    plugins: dict[str, int]
+    limits: Limits
+    check: CheckRecord
+    value_rules: list[ValueRule] = field(default_factory=list)
+    padding: Padding | None = None
+    # Whether spare rows and empty sequences can follow the jagged inputs and change no result.
+    rows_are_independent: bool = False
+    # What the passes and the backend did and declined to do.
+    notes: list[str] = field(default_factory=list)
+    tensorrt: Platform | None = None
+    workspace_bytes: int | None = None
+    # File name -> size and CRC-32, so that a damaged file is refused before it is used.
+    files: dict[str, tuple[int, int]] = field(default_factory=dict)
+    format_version: int = FORMAT_VERSION
+    text: TextConfig | None = None
+    # Package -> the version that built the engine.
+    versions: dict[str, str] = field(default_factory=dict)

@@ -1,0 +1,1 @@
+"""Recognises attention by what it computes, and fuses it."""

@@ -1,0 +1,1 @@
+"""Removes padding, so that an encoder runs on packed tokens."""

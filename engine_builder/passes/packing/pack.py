@@ -1,0 +1,182 @@
+"""Packs the tokens once, so that the whole encoder runs on `[tokens, width]`.
+
+    ids [batch, length] -> encoder -> [batch, length, width]
+ -> Spans(mask) -> Pack(ids) [tokens] -> encoder [tokens, width] -> Unpack
+
+Where padding must be kept the core is still flattened, with whole rows as its spans, so it can be
+bucketed by tokens.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ...analysis.value_rules import input_rules
+from ...format.config import Limits, Padding
+from ...format.dims import Dim, dim_text
+from ...format.dtypes import BOOL, INT32, INT64
+from ...format.markers import OFFSETS, RUNTIME_DOMAIN, TOKENS
+from ...graph.edit import Editor, redirect, set_input, tidy
+from ...graph.plugin_nodes import set_argument
+from ...graph.walk import (
+    ELEMENTWISE,
+    Declined,
+    Graph,
+    Node,
+    Tensor,
+    is_constant,
+    present,
+    producer,
+    used_outside,
+)
+from ..attention.terms import Layer
+from .core import Core, find_core
+from .padding_input import find_padding
+from .padding_reach import follow_padding
+from .tokenwise import TokenLayout
+
+
+@dataclass
+class Packing:
+    removed: bool
+    note: str
+
+
+def pack_tokens(
+    graph: Graph,
+    layers: Sequence[Layer],
+    limits: Limits,
+    padding: Padding | None,
+    keep_padding: bool,
+) -> Packing:
+    keep = layers[0].keep
+    try:
+        layout, core = find_core(graph, layers)
+    except Declined as reason:
+        return Packing(False, f"padding: kept, because {reason}")
+    spans, per_token, note = "whole", [], "padding: removed"
+    try:
+        if keep_padding:
+            raise Declined("--keep-padding was given")
+        if keep is None:
+            raise Declined("the model has no mask")
+        reach = follow_padding(graph, [node for node, _ in core], layout, limits, padding)
+        if reach.per_token_outputs and padding is None:
+            raise Declined("no single input marks the positions that would become zero")
+        spans = "from_start" if reach.reads_first_token else "trimmed"
+        per_token = reach.per_token_outputs
+    except Declined as reason:
+        note = f"padding: kept, because {reason}"
+    editor = Editor(graph)
+    for output in per_token:
+        _zero_padding(editor, output, keep, layout, core)
+    _rewrite(editor, core, layers, layout, spans)
+    tidy(graph)
+    return Packing(spans != "whole", note)
+
+
+def reaches_keyless_queries(graph: Graph, layers: Sequence[Layer], limits: Limits) -> bool:
+    """Whether values at padding on the left may reach an output's unmasked positions."""
+    padding, _ = find_padding(graph, layers, input_rules(graph), limits)
+    try:
+        layout, core = find_core(graph, layers)
+        nodes = [node for node, _ in core]
+        reach = follow_padding(graph, nodes, layout, limits, padding, left_only=True)
+    except Declined:
+        return True
+    return reach.reads_first_token or bool(reach.per_token_outputs and padding is None)
+
+
+def _zero_padding(
+    editor: Editor,
+    output: Tensor,
+    keep: Tensor,
+    layout: TokenLayout,
+    core: Core,
+) -> None:
+    """Zero an output's masked positions, inside the core where it can be."""
+    final = producer(output)
+    value = final.inputs[0]
+    lead = list(value.shape[: layout.leading(value)])
+    gate = editor.reshape(keep, lead + [1] * len(layout.features(value)))
+    if value.dtype == BOOL:
+        zeroed = editor.add("And", [gate, value], BOOL, value.shape)
+    else:
+        zero = editor.constant(0, value.dtype)
+        zeroed = editor.add("Where", [gate, value, zero], value.dtype, value.shape)
+    set_input(final, 0, zeroed)
+    if any(node is producer(value) for node, _ in core):
+        core += [] if gate is keep else [(producer(gate), [0])]
+        core.append((producer(zeroed), [0, 1]))
+
+
+def _rewrite(
+    editor: Editor,
+    core: Core,
+    layers: Sequence[Layer],
+    layout: TokenLayout,
+    spans: str,
+) -> None:
+    keep = layers[0].keep
+    offsets, index = editor.variable(INT32, [OFFSETS]), editor.variable(INT64, [TOKENS])
+    editor.node(
+        "Spans",
+        [] if spans == "whole" else [keep],
+        [offsets, index],
+        RUNTIME_DOMAIN,
+        mode=spans,
+        batch=str(dim_text(layout.batch)),
+        length=str(dim_text(layout.length)),
+    )
+    nodes = [node for node, _ in core]
+    inside = {id(node) for node in nodes}
+    packed: dict[tuple, Tensor] = {}
+
+    def pack(tensor: Tensor, lead: Sequence[Dim], rank: int) -> Tensor:
+        """`tensor` with `rank` axes after its tokens, spread over those if it is broadcast."""
+        key = (tensor.name, len(lead), rank)
+        if key in packed:
+            return packed[key]
+        features = [*[1] * rank, *tensor.shape][len(tensor.shape) :]
+        shape, lookup = [*lead, *features], producer(tensor, "Gather")
+        if list(tensor.shape) != shape and _is_row_lookup(lookup, rank):
+            # Positions are far smaller than their embeddings.
+            rows = [lookup.inputs[0], pack(lookup.inputs[1], lead, 0)]
+            packed[key] = editor.add("Gather", rows, tensor.dtype, [TOKENS, *features], axis=0)
+            return packed[key]
+        if list(tensor.shape) != shape:
+            tensor = editor.add("Expand", [tensor, editor.sizes(shape)], tensor.dtype, shape)
+        packed[key] = editor.add(
+            "Pack", [tensor, index], tensor.dtype, [TOKENS, *features], domain=RUNTIME_DOMAIN
+        )
+        return packed[key]
+
+    changes = []
+    for node, varying in core:
+        for position in varying:
+            tensor = node.inputs[position]
+            if id(producer(tensor)) not in inside:
+                like = node.outputs[0] if node.op in ELEMENTWISE else tensor
+                lead, rank = like.shape[: layout.leading(like)], len(layout.features(like))
+                changes.append((node, position, pack(tensor, lead, rank)))
+        if not node.domain:
+            layout.drop_token_axes(node, editor)
+    for node, position, tensor in changes:
+        set_input(node, position, tensor)
+    for layer in layers:
+        set_argument(layer.node, "offsets", offsets)
+        if keep is not None:
+            set_argument(layer.node, "key_mask", pack(keep, keep.shape, 0))
+    for tensor in used_outside(nodes):
+        readers = [node for node in tensor.outputs if id(node) not in inside]
+        shape = [layout.batch, layout.length, *layout.features(tensor)]
+        padded = editor.add("Unpack", [tensor, index], tensor.dtype, shape, domain=RUNTIME_DOMAIN)
+        redirect(tensor, editor.reshape(padded, tensor.shape), readers)
+    for tensor in [tensor for node in nodes for tensor in present(node.outputs)]:
+        tensor.shape = [TOKENS, *layout.features(tensor)]
+
+
+def _is_row_lookup(node: Node | None, rank: int) -> bool:
+    """Whether the node takes rows of this rank from a constant table."""
+    if node is None or node.attrs.get("axis", 0) != 0:
+        return False
+    return is_constant(node.inputs[0]) and len(node.inputs[0].shape) == rank + 1

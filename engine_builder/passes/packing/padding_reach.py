@@ -1,0 +1,157 @@
+"""Decides whether values at padded positions can reach an output that users rely on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ...format.config import Limits, Padding
+from ...format.dims import size_of
+from ...graph.evaluate import EvaluationError, Probe
+from ...graph.walk import (
+    ELEMENTWISE,
+    RESHAPES,
+    SHAPE_READERS,
+    Declined,
+    Graph,
+    Node,
+    Tensor,
+    ancestors,
+    describe,
+    is_constant,
+    names,
+    present,
+    producer,
+    scalar_of,
+    value_sources,
+)
+from .tokenwise import TokenLayout
+
+_FINITE = RESHAPES | {"Add", "Cast", "Concat", "Gemm", "MatMul", "Mul", "Relu", "Sub", "Tanh"}
+_GATE_STEPS = ELEMENTWISE | RESHAPES | {"Expand"}
+
+
+@dataclass
+class Reach:
+    reads_first_token: bool = False
+    # Graph outputs with a value for each token. Their padded positions must be zeroed.
+    per_token_outputs: list[Tensor] = field(default_factory=list)
+
+
+def follow_padding(
+    graph: Graph,
+    core: Sequence[Node],
+    layout: TokenLayout,
+    limits: Limits,
+    padding: Padding | None,
+    left_only: bool = False,
+) -> Reach:
+    """Follow the core's results to the outputs. Raises `Declined` if padding gets through.
+
+    With `left_only`, only the padding before a row's first token counts.
+    """
+    inside = {id(node) for node in core}
+    tainted = {tensor.name for node in core for tensor in node.outputs}
+    # Computed from the zeros that Unpack leaves, so perhaps NaN, which no zero factor blanks.
+    undefined: set[str] = set()
+    reach, gates = Reach(), _Gates(graph, layout, limits, padding)
+    for node in graph.nodes:
+        hit = [index for index, tensor in enumerate(node.inputs) if tensor.name in tainted]
+        if id(node) in inside or not hit or node.op in SHAPE_READERS:
+            continue
+        finite = undefined.isdisjoint(names(node.inputs))
+        token = _token_read(node, layout) if hit == [0] else None
+        if token == 0:
+            reach.reads_first_token = True
+        elif (token == -1 and left_only) or (len(hit) == 1 and gates.blank(node, hit[0], finite)):
+            continue
+        elif _keeps_tokens_apart(node, hit, layout):
+            tainted.update(names(node.outputs))
+            undefined.update(() if finite and node.op in _FINITE else names(node.outputs))
+        else:
+            raise Declined(f"{describe(node)} lets padded positions reach an output")
+    reach.per_token_outputs = [tensor for tensor in graph.outputs if tensor.name in tainted]
+    return reach
+
+
+def _keeps_tokens_apart(node: Node, hit: list[int], layout: TokenLayout) -> bool:
+    result = node.outputs[0]
+    if node.op in ELEMENTWISE:
+        ranks = {len(layout.features(node.inputs[index])) for index in hit}
+        return bool(layout.leading(result)) and ranks == {len(layout.features(result))}
+    if node.op in RESHAPES:
+        return hit == [0] and bool(layout.leading(result))
+    if node.op in ("ArgMax", "ArgMin"):
+        axis = node.attrs.get("axis", 0) % len(node.inputs[0].shape)
+        return axis >= layout.leading(node.inputs[0]) == layout.leading(result)
+    return set(hit) <= set(layout.token_inputs(node) or ())
+
+
+def _token_read(node: Node, layout: TokenLayout) -> int | None:
+    """The position of the one token that the node takes from each row, if that is what it does."""
+    data, *rest = present(node.inputs)
+    if layout.leading(data) != 2 or not all(map(is_constant, rest)):
+        return None
+    rank = len(data.shape)
+    if node.op == "Gather" and node.attrs.get("axis", 0) % rank == 1:
+        return int(rest[0].values.item()) if rest[0].values.size == 1 else None
+    if node.op != "Slice" or not present(node.inputs[3:4]):
+        return None
+    if len(rest) > 3 and (rest[3].values != 1).any():
+        return None
+    for start, end, axis in zip(*(tensor.values.tolist() for tensor in rest[:3]), strict=True):
+        if axis % rank == 1 and ((start, end) == (0, 1) or start == -1):
+            return start
+    return None
+
+
+class _Gates:
+    """Finds the nodes that multiply padded positions by zero, or select something else there."""
+
+    def __init__(
+        self, graph: Graph, layout: TokenLayout, limits: Limits, padding: Padding | None
+    ) -> None:
+        self._graph, self._layout, self._padding = graph, layout, padding
+        self._sizes = {name: max(span.min, min(7, span.max)) for name, span in limits.dims.items()}
+        self._sources = value_sources(graph)
+
+    def blank(self, node: Node, hit: int, finite: bool) -> bool:
+        data = node.inputs[hit]
+        if self._layout.leading(data) != 2 or node.outputs[0].shape != data.shape:
+            return False
+        if node.op == "Mul":
+            return finite and self._is_always(False, node.inputs[1 - hit], data)
+        return node.op == "Where" and hit > 0 and self._is_always(hit == 2, node.inputs[0], data)
+
+    def _is_always(self, truth: bool, gate: Tensor, data: Tensor) -> bool:
+        """Whether the gate, broadcast against `data`, has this truth at every padded position."""
+        if self._padding is None or self._sources.get(gate.name) != {self._padding.input}:
+            return False
+        factors = producer(gate, "Mul", "Div")
+        if factors is not None and not truth:
+            # A weighted mean.
+            candidates = factors.inputs[: 1 + (factors.op == "Mul")]
+            if any(self._is_always(False, factor, data) for factor in candidates):
+                return True
+        steps = ancestors([gate], lambda tensor: not self._sources.get(tensor.name))
+        if not all(map(self._is_local, steps)):
+            return False
+        shape = [size_of(dim, self._sizes) for dim in data.shape]
+        mask = next(tensor for tensor in self._graph.inputs if tensor.name == self._padding.input)
+        some = np.random.default_rng(0).random(shape[:2]) < 0.5
+        try:
+            probe = Probe(self._graph, [gate], [])
+            for padded in (some, ~some):
+                values = np.where(padded, self._padding.value, self._padding.value == 0)
+                (opened,) = probe(self._sizes, {mask.name: values.astype(mask.dtype)})
+                if ((np.broadcast_to(opened, shape) != 0) != truth)[padded].any():
+                    return False
+        except EvaluationError:
+            return False
+        return True
+
+    def _is_local(self, node: Node) -> bool:
+        """Whether each position of the result is one function of that position of the mask."""
+        operands = present(node.inputs) if node.op in ELEMENTWISE else node.inputs[:1]
+        fits = (self._sources.get(t.name) or scalar_of(t) is not None for t in operands)
+        return node.op in _GATE_STEPS and all(fits) and self._layout.leading(node.outputs[0]) > 0

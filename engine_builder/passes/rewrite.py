@@ -1,0 +1,110 @@
+"""Runs the passes in order, and describes the result as an engine's config."""
+
+import logging
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ..analysis.jagged import declare_jagged, declared_rules, describe_jagged
+from ..analysis.limits import limits_from_graph
+from ..analysis.row_independence import require_independent_rows
+from ..analysis.value_rules import input_rules
+from ..errors import BuildError
+from ..format.config import CheckRecord, EngineConfig, TensorInfo
+from ..format.dims import dim_text, is_known, symbols_in
+from ..format.dtypes import PRECISIONS
+from ..format.versions import installed_versions
+from ..graph.conversions import TORCH_FROM_NUMPY
+from ..graph.edit import copy_graph
+from ..graph.plugin_nodes import op_of
+from ..graph.walk import Declined, Graph, Tensor, unique
+from ..options import BuildOptions
+from .attention.fuse import fuse_attention
+from .packing.pack import pack_tokens
+from .packing.padding_input import find_padding
+from .precision import narrow, own_precision, widen_inside
+from .reshapes import collapse_layouts
+from .simplify import simplify
+from .value_checks import watch_computed_values
+
+logger = logging.getLogger("serrate")
+
+
+@dataclass
+class Rewritten:
+    graph: Graph
+    config: EngineConfig
+    # The bool [batch, length] masks of the fused layers.
+    keeps: list[Tensor]
+
+
+def rewrite_source(source: Graph, options: BuildOptions) -> Rewritten:
+    """Every pass but precision. `source` stays as it is."""
+    graph = copy_graph(source)
+    logger.info("folding constants and inferring shapes")
+    declared = declare_jagged(
+        graph, [options.jagged] if isinstance(options.jagged, str) else options.jagged
+    )
+    caps = simplify(graph)
+    dims = symbols_in(dim for tensor in graph.inputs for dim in tensor.shape)
+    inputs, outputs = ([_info(t, dims) for t in side] for side in (graph.inputs, graph.outputs))
+    rules = input_rules(graph)
+    rules += [rule for rule in declared_rules(graph, declared) if rule not in rules]
+    limits = limits_from_graph(graph, rules, caps, options)
+    logger.info("fusing attention")
+    fusion = fuse_attention(graph, limits)
+    collapse_layouts(graph)
+    padding, masks = find_padding(graph, fusion.layers, rules, limits)
+    computed = watch_computed_values(graph, {id(layer.node) for layer in fusion.layers})
+    notes = fusion.notes()
+    if fusion.layers:
+        packing = pack_tokens(graph, fusion.layers, limits, padding, options.keep_padding)
+        limits.counts_packed_tokens = packing.removed and len(limits.token_dims) == 1
+        notes.append(packing.note)
+    independent = False
+    if jagged := describe_jagged(graph, rules):
+        notes += jagged
+        try:
+            require_independent_rows(graph, rules)
+            independent = True
+            notes.append("jagged: rows are independent, so CUDA graphs go by row bucket")
+        except Declined as reason:
+            notes.append(f"jagged: CUDA graphs go by exact shape, because {reason}")
+    config = EngineConfig(
+        backend=options.backend,
+        precision=own_precision(graph),
+        inputs=inputs,
+        outputs=outputs,
+        plugins=dict(Counter(node.op for node in graph.nodes if op_of(node))),
+        limits=limits,
+        check=CheckRecord("off"),
+        value_rules=[*rules, *masks, *computed],
+        padding=padding,
+        rows_are_independent=independent,
+        notes=notes,
+        workspace_bytes=options.workspace_bytes,
+        versions=installed_versions(),
+    )
+    keeps = unique(layer.keep for layer in fusion.layers if layer.keep is not None)
+    return Rewritten(graph, config, keeps)
+
+
+def set_precision(rewritten: Rewritten, precision: str, peaks: Mapping[str, float]) -> None:
+    config = rewritten.config
+    if precision == config.precision:
+        return
+    logger.info("converting to %s", precision)
+    widen_inside(rewritten.graph)
+    config.precision = precision
+    if precision != "fp32" and (scaled := narrow(rewritten.graph, PRECISIONS[precision], peaks)):
+        config.notes.append(f"precision: scaled {scaled} products that come near fp16's range")
+
+
+def _info(tensor: Tensor, dims: set[str]) -> TensorInfo:
+    if tensor.dtype not in TORCH_FROM_NUMPY:
+        raise BuildError(
+            f"output {tensor.name!r} has type {tensor.dtype} but must be a tensor of "
+            f"{', '.join(map(str, TORCH_FROM_NUMPY))}"
+        )
+    shape = tensor.shape and [dim_text(d) if is_known([d], dims) else None for d in tensor.shape]
+    return TensorInfo(tensor.name, tensor.dtype.name, None if shape is None else list(shape))

@@ -1,0 +1,1 @@
+"""One cache of CUDA graphs, and the rules that say which sizes share a graph."""

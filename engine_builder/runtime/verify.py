@@ -1,0 +1,79 @@
+"""Compares a loaded engine with its check cases."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import get_args
+
+import numpy as np
+import torch
+
+from ..batching.merge_trial import find_merging
+from ..errors import CheckError, EngineError, InputError
+from ..format.cases import Case, error_of, output_scales
+from ..format.config import CheckRecord, Merging, OutputError
+from ..graph.conversions import TORCH_FROM_NUMPY
+from .assemble import device_name
+from .engine import Engine
+
+
+def verify_engine(engine: Engine, cases: Sequence[Case]) -> CheckRecord:
+    """The engine's record, passed. Raises `CheckError` on NaN or drift."""
+    record, scales = engine.config.check, output_scales(cases)
+    worst = dict.fromkeys(scales, 0.0)
+    for case, sizes in zip(cases, record.sizes, strict=True):
+        # A shape gets its CUDA graph when it recurs.
+        for _ in range(2 if engine.device.type == "cuda" else 1):
+            for name, found in checked_run(engine, case.inputs, sizes).items():
+                error = error_of(case, name, found, scales[name])
+                if error > record.errors[name].allowed:
+                    raise _drift(engine, name, sizes, error, record.errors[name])
+                worst[name] = max(worst[name], error)
+    merging = record.source_merging
+    if merging != "never":
+        # Each of the two runs has its own error.
+        allowed = {name: 2 * error.allowed for name, error in record.errors.items()}
+        found = find_merging(engine.run, engine.config, cases, allowed)
+        merging = min(merging, found, key=get_args(Merging).index)
+    return replace(
+        record,
+        status="passed",
+        errors={name: replace(record.errors[name], engine=worst[name]) for name in worst},
+        batchable=merging != "never",
+        batchable_across_lengths=merging == "any_length",
+        device=device_name(engine.device),
+    )
+
+
+def describe_sizes(sizes: Mapping[str, int]) -> str:
+    return ", ".join(f"{name} {size}" for name, size in sizes.items()) or "its fixed shape"
+
+
+def checked_run(engine: Engine, inputs: Mapping, sizes: Mapping[str, int]) -> dict:
+    try:
+        outputs = engine.run(inputs)
+    except (EngineError, InputError) as error:
+        raise CheckError(
+            f"the engine fails at {describe_sizes(sizes)}: {error}. If the model cannot take "
+            "that size, set its limits with --min-shapes and --max-shapes"
+        ) from error
+    for info in engine.config.outputs:
+        found, wanted = outputs[info.name].dtype, np.dtype(info.dtype)
+        if found != (TORCH_FROM_NUMPY[wanted] if isinstance(found, torch.dtype) else wanted):
+            raise CheckError(f"output {info.name!r} is {found} but the model declares {wanted}")
+    return outputs
+
+
+def _drift(
+    engine: Engine, name: str, sizes: Mapping[str, int], error: float, limit: OutputError
+) -> CheckError:
+    fault = (
+        f"differs from the source model by {error:.2g} but may differ by {limit.allowed:.2g}"
+        if math.isfinite(error)
+        else "is not finite, or has another shape than the source model's"
+    )
+    remedy = "a wider --precision, " if engine.config.precision != "fp32" else ""
+    return CheckError(
+        f"at {describe_sizes(sizes)}, output {name!r} of the {engine.config.backend} engine "
+        f"{fault}; try {remedy}--keep-padding or another --backend"
+    )

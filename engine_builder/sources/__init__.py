@@ -1,0 +1,1 @@
+"""ONNX files, TorchScript modules and text models, each read into one source graph."""

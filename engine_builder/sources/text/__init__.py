@@ -1,0 +1,1 @@
+"""A Hugging Face model, loaded with sentence-transformers and exported to ONNX."""

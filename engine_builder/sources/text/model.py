@@ -1,0 +1,118 @@
+"""Loads a text model with sentence-transformers, and says what its engine must know of it."""
+
+import os
+from typing import Any
+
+import sentence_transformers
+import torch
+from sentence_transformers.sentence_transformer.modules import Normalize, Pooling
+
+from ...errors import BuildError, first_line
+from ...format.config import TextConfig
+from ...options import DEFAULT_LENGTH, POOLINGS, BuildOptions
+from .vetting import Description
+
+# A longer limit must be asked for, because the check runs a sequence of that length.
+_LONGEST_UNASKED = 8192
+# A tokenizer with no limit states a huge one.
+_NO_LIMIT = 10**8
+
+
+def load_model(name: str, description: Description, pooling: str | None) -> Any:
+    """A `SentenceTransformer` or a `CrossEncoder`, in fp32 on the CPU."""
+    library = sentence_transformers
+    loader = library.CrossEncoder if description.is_cross_encoder else library.SentenceTransformer
+    # These override the model's files, which could ask for a hub kernel or a full unpickling.
+    safe = {"attn_implementation": "eager", "use_kernels": False, "weights_only": True}
+    try:
+        model: Any = loader(
+            name,
+            device="cpu",
+            trust_remote_code=False,
+            local_files_only=os.path.isdir(name),
+            model_kwargs={"dtype": torch.float32, **safe},
+        )
+    except Exception as error:
+        if "trust_remote_code" in str(error):
+            raise BuildError(
+                f"{name!r} needs code of its own, which Serrate never runs; export the model to "
+                "ONNX and build that file"
+            ) from None
+        raise BuildError(
+            f"cannot load {name!r}: {first_line(error)}; it must open in sentence-transformers"
+        ) from error
+    if getattr(getattr(model, "tokenizer", None), "backend_tokenizer", None) is None:
+        raise BuildError(
+            f"{name!r} has no tokenizer that the tokenizers library can store; "
+            "export the model to ONNX and build that file"
+        )
+    # Where the files are missing, transformers makes a tokenizer to which every word is unknown.
+    if len(model.tokenizer) <= len(model.tokenizer.all_special_ids) + 1:
+        raise BuildError(
+            f"the tokenizer of {name!r} has only special tokens, so its files are missing; "
+            "save the tokenizer into the model's folder"
+        )
+    if description.is_cross_encoder and model.num_labels != 1:
+        raise BuildError(
+            f"{name!r} gives {model.num_labels} scores but a reranker must give 1; give --pooling "
+            "to use it for embeddings, or export it to ONNX and build that file"
+        )
+    if pooling is not None:
+        # Without modules.json the library guesses a pooling, which the flag replaces.
+        rest = list(model)[1:] if description.has_modules else []
+        mode: Any = POOLINGS[pooling]
+        modules = [model[0], Pooling(model[0].get_embedding_dimension(), mode), *rest]
+        model = library.SentenceTransformer(
+            modules=modules,
+            device="cpu",
+            prompts=model.prompts,
+            default_prompt_name=model.default_prompt_name,
+            truncate_dim=model.truncate_dim,
+            local_files_only=True,
+        )
+    if model.tokenizer.pad_token is None:
+        model.tokenizer.pad_token = model.tokenizer.eos_token
+    return model.eval()
+
+
+def text_config(name: str, model: Any, options: BuildOptions) -> TextConfig:
+    ranks = isinstance(model, sentence_transformers.CrossEncoder)
+    prompts = {key: prompt or "" for key, prompt in model.prompts.items()}
+    unpooled = {}
+    if any(isinstance(module, Pooling) and not module.include_prompt for module in model):
+        unpooled = {
+            key: int(model.preprocess([""], prompt=prompt)["prompt_length"]) if prompt else 0
+            for key, prompt in prompts.items()
+        }
+    return TextConfig(
+        task="rerank" if ranks else "embed",
+        max_length=_max_length(name, model, options),
+        pad_id=model.tokenizer.pad_token_id or 0,
+        cut_side=model.tokenizer.truncation_side,
+        prompts=prompts,
+        default_prompt=model.default_prompt_name,
+        unpooled_tokens=unpooled if any(unpooled.values()) else {},
+        normalized=isinstance(model[-1], Normalize),
+        sigmoid=ranks and isinstance(model.activation_fn, torch.nn.Sigmoid),
+    )
+
+
+def _max_length(name: str, model: Any, options: BuildOptions) -> int:
+    own = model.max_seq_length or _NO_LIMIT
+    table = getattr(
+        getattr(model[0].model.base_model, "embeddings", None), "position_embeddings", 0
+    )
+    if isinstance(table, torch.nn.Embedding):
+        # RoBERTa and MPNet count positions from after their padding id.
+        own = min(
+            own, len(table.weight) - (0 if table.padding_idx is None else table.padding_idx + 1)
+        )
+    if options.max_seq_len is None:
+        usual = DEFAULT_LENGTH if own >= _NO_LIMIT else min(own, _LONGEST_UNASKED)
+        return min(usual, options.max_num_tokens or usual)
+    if options.max_seq_len > own:
+        raise BuildError(
+            f"--max-seq-len is {options.max_seq_len} but {name!r} limits a text to {own} tokens; "
+            f"ask for at most {own}, or save the model with a larger max_seq_length"
+        )
+    return options.max_seq_len

@@ -1,0 +1,1 @@
+"""A saved TorchScript module as the source of a build."""
