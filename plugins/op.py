@@ -10,6 +10,7 @@ import sympy
 import torch
 
 from .checks import check_offset_values, values_are_checked
+from .compat import parse_schema
 
 NAMESPACE = "tensorrt_llm"
 
@@ -124,7 +125,7 @@ class Op:
 
     @cached_property
     def _schema(self) -> Any:
-        return torch._C.parse_schema(f"{NAMESPACE}::{self.name}{self.signature}")
+        return parse_schema(f"{NAMESPACE}::{self.name}{self.signature}")
 
     @cached_property
     def parameters(self) -> tuple[Parameter, ...]:

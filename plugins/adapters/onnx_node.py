@@ -11,6 +11,7 @@ from typing import Any
 import sympy
 import torch
 
+from ..compat import script_constant, script_is_none, script_list_items, script_type
 from ..op import NAMESPACE, Op, Parameter, Spec
 
 _ATTRIBUTE_TYPES: dict[str, Any] = {"int": int, "bool": int, "float": float, "str": str}
@@ -137,25 +138,23 @@ def register_torchscript_symbolic(op: Op) -> None:
 
 
 def _from_value(graph: Any, parameter: Parameter, value: Any) -> Any:
-    from torch.onnx import symbolic_helper
-
-    if symbolic_helper._is_none(value):
+    if script_is_none(value):
         return None
     if parameter.kind == "tensors":
-        return symbolic_helper._unpack_list(value)
+        return script_list_items(value)
     if parameter.kind == "size":
         return graph.op("Cast", value, to_i=7)  # TensorProto.INT64
     if parameter.is_input:
         return value
     if parameter.kind == "dtype":
-        number: Any = symbolic_helper._get_const(value, "i", parameter.name)
+        number = script_constant(value, "i", parameter.name)
         return _DTYPES.get(number, f"type number {number}")
-    return symbolic_helper._get_const(value, parameter.kind[0], parameter.name)
+    return script_constant(value, parameter.kind[0], parameter.name)
 
 
 def _missing(graph: Any) -> Any:
     value = graph.op("prim::Constant")
-    value.setType(torch._C.OptionalType.ofTensor())
+    value.setType(script_type("Optional").ofTensor())
     return value
 
 
@@ -173,4 +172,4 @@ def _set_types(op: Op, inputs: list[Any], attributes: dict[str, Any], outputs: l
     specs = op.outputs(*arguments_from_node(op, described, attributes))
     for output, spec in zip(outputs, specs, strict=True):
         sizes = [size if isinstance(size, int) else None for size in spec.shape]
-        output.setType(torch._C.TensorType.get().with_dtype(spec.dtype).with_sizes(sizes))
+        output.setType(script_type("Tensor").get().with_dtype(spec.dtype).with_sizes(sizes))

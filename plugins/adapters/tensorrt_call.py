@@ -17,6 +17,7 @@ from typing import Any
 import sympy
 import torch
 
+from ..compat import storage_at
 from ..launcher import cdiv
 from ..op import Dim, Op, Spec, dim_max
 from .onnx_node import arguments_from_node, input_parameters, node_from_arguments
@@ -185,7 +186,7 @@ def tensor_at(address: int, spec: Spec, device: torch.device) -> torch.Tensor:
     if not address:
         raise ValueError(f"a tensor of shape {list(shape)} was given a null address")
     # The CUDA array interface has no bfloat16 and asks the driver about every pointer.
-    storage = torch._C._construct_storage_from_data_pointer(address, device, size)
+    storage = storage_at(address, device, size)
     return torch.empty(0, dtype=spec.dtype, device=device).set_(storage, 0, shape)  # pyright: ignore
 
 

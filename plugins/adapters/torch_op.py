@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from ..compat import any_requires_grad, below_autograd
 from ..op import NAMESPACE, Op, Parameter, Spec
 from . import onnx_node
 
@@ -47,10 +48,10 @@ def define_torch_op(op: Op) -> None:
         if direct is None:
             if symbolic:
                 return _returned(onnx_node.emit(op, arguments))
-            if torch.is_grad_enabled() and _needs_grad(arguments):
+            if torch.is_grad_enabled() and any_requires_grad(*arguments):
                 return functional(*arguments)
             # The autograd kernel is a further trip through Python, which would only do this.
-            with torch._C._AutoDispatchBelowAutograd():
+            with below_autograd():
                 return functional(*arguments)
         target = arguments[op.positions[str(op.mutates)]]
         if symbolic:
@@ -59,7 +60,7 @@ def define_torch_op(op: Op) -> None:
             raise onnx_node.in_place_error(op)
         elif (
             torch.compiler.is_compiling()
-            or (torch.is_grad_enabled() and _needs_grad(arguments))
+            or (torch.is_grad_enabled() and any_requires_grad(*arguments))
             or not target.is_contiguous()
         ):
             target.copy_(functional(*arguments))
@@ -94,7 +95,7 @@ def define_kernel_op(op: Op) -> Any:
 def _register_gradient(op: Op) -> None:
     def remember(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         given = dict(zip(op.positions, op.with_defaults(inputs), strict=True))
-        ctx.wanted = [name for name, value in given.items() if _needs_grad([value])]
+        ctx.wanted = [name for name, value in given.items() if any_requires_grad(value)]
         ctx.save_for_backward(*(given[name] for name in op.saved))
         ctx.described = {
             name: Spec(value.shape, value.dtype) if isinstance(value, torch.Tensor) else value
@@ -176,10 +177,6 @@ def _plain(op: Op, parameter: Parameter, value: Any) -> Any:
     if not isinstance(value, int | torch.SymInt):
         raise ValueError(f"{op.name}: {parameter.name} is {value} but must be an integer")
     return value
-
-
-def _needs_grad(values: Sequence[Any]) -> bool:
-    return torch._C._any_requires_grad(*values)
 
 
 def _returned(outputs: Sequence[torch.Tensor]) -> Any:

@@ -21,6 +21,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from ..compat import triton_architecture, triton_interprets
 from ..jagged.tiles_kernel import WINDOW, find_tile, launch_offsets_check, tile_count
 from ..launcher import launch_kernel
 from .band import Band
@@ -28,7 +29,7 @@ from .band import Band
 LOG2_E = tl.constexpr(1.4426950408889634)
 # Up to this many programs leave the GPU room to start the next kernel beside them.
 _FEW_PROGRAMS = 512
-_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+_INTERPRETED = tl.constexpr(triton_interprets())
 
 
 @triton.jit
@@ -297,8 +298,7 @@ def _configure(
     """The kernel's constants and Triton's options, for `device`, which is the current one."""
     heads, d, dv, k_stride, v_stride = sizes
     blocks = [max(16, triton.next_power_of_2(size)) for size in (d, dv)]
-    # The interpreter plays Hopper.
-    architecture = 90 if _INTERPRETED else triton.runtime.driver.active.get_current_target().arch
+    architecture = triton_architecture()
     tuning = choose_tuning(dtype, max(blocks), architecture)
     # Three TF32 products give fp32's accuracy on the tensor cores.
     precision = "tf32x3" if exact else "tf32"

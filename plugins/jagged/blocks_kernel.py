@@ -15,7 +15,9 @@ import triton
 import triton.language as tl
 from triton.tools.ragged_tma import create_ragged_descriptor, to_ragged_indices
 
-INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+from ..compat import triton_architecture, triton_interprets
+
+INTERPRETED = tl.constexpr(triton_interprets())
 
 
 @triton.jit
@@ -80,7 +82,7 @@ def store_block(
 @cache
 def architecture(device: torch.device) -> int:
     """The compute capability of `device`, the current one. The interpreter plays Hopper."""
-    return 90 if INTERPRETED else triton.runtime.driver.active.get_current_target().arch
+    return triton_architecture()
 
 
 def block_size(size: int, most: int) -> int:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from ..checks import check_at_least, check_rank
+from ..compat import check_size
 from ..op import Dim, Op, Spec
 from .sequences import movable, surely
 from .sides import (
@@ -40,8 +41,8 @@ def _read_total(values: torch.Tensor, offsets: torch.Tensor, rest: Sequence[Any]
     SPLIT_2D_JAGGED.validate([0, values, *rest[:5], 0])
     # Garbage must not size an allocation. The op then finds that the offsets do not fit.
     total: Any = offsets[-1].long().clamp(0, values.shape[0]).item()
-    torch._check(total >= 0)
-    torch._check(total <= values.shape[0])
+    check_size(total >= 0)
+    check_size(total <= values.shape[0])
     return total
 
 

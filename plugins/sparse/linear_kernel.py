@@ -10,8 +10,8 @@ import torch
 import triton
 import triton.language as tl
 from torch.nn import functional
-from triton import knobs
 
+from ..compat import triton_interprets
 from ..launcher import cdiv, launch_kernel
 from .groups_kernel import aligned, expanded
 
@@ -23,7 +23,7 @@ BLOCK_N, STAGES = 64, 3
 FEW_ROWS, MORE_ROWS = (256, 256), (128, 512)
 _SUM_BLOCK = 256
 # Byte permutes expand a group in half the instructions of shifts. The interpreter has none.
-PERMUTE = not knobs.runtime.interpret
+PERMUTE = not triton_interprets()
 # Each cell gets a byte of `pick`: 0x10 takes the first value, 0x32 the second and 0x44 zero.
 _EXPAND = tl.constexpr("""{
     .reg .b32 first, second, pick, low, high;

@@ -1,0 +1,150 @@
+"""Every use of a private part of torch or Triton, so that an upgrade has one file to mend.
+
+What an installation may lack (Triton, TorchScript, cuSPARSELt, oneDNN) is looked up only when it
+is called. The rest are aliases, which add nothing to a call's time.
+"""
+# pyright: reportPrivateImportUsage=false, reportAttributeAccessIssue=false
+
+from collections.abc import Hashable, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+parse_schema = torch._C.parse_schema
+any_requires_grad = torch._C._any_requires_grad
+below_autograd = torch._C._AutoDispatchBelowAutograd
+is_autocast_enabled = torch._C._is_any_autocast_enabled
+disable_autocast = torch._C._DisableAutocast
+storage_at = torch._C._construct_storage_from_data_pointer
+# Asserts a condition on a size that depends on data, so that torch.compile may rely on it.
+check_size = torch._check
+
+
+def gpu_sleep(cycles: int) -> None:
+    torch.cuda._sleep(cycles)
+
+
+def cusparselt_compress(weight: Tensor) -> Tensor:
+    return torch._cslt_compress(weight)
+
+
+def cusparselt_search(compressed: Tensor, dense: Tensor, bias: Tensor | None) -> int:
+    """The number of the fastest algorithm for `cusparselt_matmul` on these operands."""
+    return torch._C._cusparselt.mm_search(compressed, dense, bias, None, None, False)[0]
+
+
+def cusparselt_matmul(compressed: Tensor, dense: Tensor, bias: Any, algorithm: int) -> Tensor:
+    return torch._cslt_sparse_mm(compressed, dense, bias, None, None, False, algorithm)
+
+
+_onednn: Any = torch.ops.mkldnn
+
+
+def onednn_has_bf16() -> bool:
+    return _onednn._is_mkldnn_bf16_supported()
+
+
+def onednn_pack(weight: Tensor, typical_rows: int) -> Tensor:
+    return _onednn._reorder_linear_weight(weight, typical_rows)
+
+
+def onednn_linear(x: Tensor, packed: Tensor, bias: Any, activation: str, variant: str) -> Tensor:
+    return _onednn._linear_pointwise(x, packed, bias, activation, [], variant)
+
+
+def onednn_linear_binary(x: Tensor, other: Tensor, packed: Tensor, bias: Any, op: str) -> Tensor:
+    """The linear layer's result, combined with `other` by "add" or "mul"."""
+    return _onednn._linear_pointwise.binary(x, other, packed, bias, op)
+
+
+def script_has_forward(module: Any) -> bool:
+    return module._c._has_method("forward")
+
+
+def script_inline_calls(graph: Any) -> None:
+    torch._C._jit_pass_inline(graph)
+
+
+def script_type(name: str) -> Any:
+    """A class of TorchScript's types: "Tensor", "Optional" or "Tuple"."""
+    return getattr(torch._C, f"{name}Type")
+
+
+def script_is_none(value: Any) -> bool:
+    return torch.onnx.symbolic_helper._is_none(value)
+
+
+def script_list_items(value: Any) -> list[Any]:
+    return torch.onnx.symbolic_helper._unpack_list(value)
+
+
+def script_constant(value: Any, kind: str, name: str) -> Any:
+    """`kind` is "i", "f", "b" or "s", the first letter of the constant's Python type."""
+    return torch.onnx.symbolic_helper._get_const(value, kind, name)
+
+
+# The releases whose rules for specialising a kernel the tests compare with `launch_kernel`'s key.
+TESTED_TRITON = ("3.6", "3.7")
+# Give this to every launch: `kernel[grid](..., **FP_FUSION)`. It lets Triton fuse a multiplication
+# and an addition, which was the default before Triton 3.10.
+FP_FUSION: dict[str, Any] = {"enable_fp_fusion": True}
+
+_compiled: dict[Hashable, Any] = {}
+
+
+def triton_interprets() -> bool:
+    """Whether Triton runs kernels in its interpreter, on the CPU."""
+    import triton
+
+    return triton.knobs.runtime.interpret
+
+
+def triton_architecture() -> int:
+    """The current GPU's compute capability, such as 90. The interpreter counts as Hopper."""
+    import triton
+
+    return 90 if triton_interprets() else triton.runtime.driver.active.get_current_target().arch
+
+
+@cache
+def _triton_is_tested() -> bool:
+    import triton
+
+    return ".".join(triton.__version__.split(".")[:2]) in TESTED_TRITON
+
+
+def launch_kernel(
+    kernel: Any,
+    grid: tuple[int, int, int],
+    tensors: Sequence[Tensor | None],
+    numbers: Sequence[float],
+    constants: Sequence[Hashable],
+    **options: Hashable,
+) -> None:
+    """`kernel[grid](*tensors, *numbers, *constants, **options)`, with less work on the host.
+
+    A kernel that takes 100 us on the GPU is only that fast if the host can launch it in less. So
+    this keeps each compiled kernel and calls it directly, except on an untested Triton release.
+    The first tensor must be on the current device.
+    """
+    pointers = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
+    # The key holds everything that Triton specialises a kernel on.
+    key = (
+        kernel.fn,
+        tensors[0] is not None and tensors[0].get_device(),
+        *[None if tensor is None else tensor.dtype for tensor in tensors],
+        *[not pointer or pointer % 16 == 0 for pointer in pointers],
+        *[number == 1 or (number % 16 == 0, -(2**31) <= number < 2**31) for number in numbers],
+        *constants,
+        *options.items(),
+    )
+    compiled = _compiled.get(key)
+    if compiled is not None:
+        compiled[grid](*pointers, *numbers, *constants)
+        return
+    # The interpreter returns None, and so comes here every time.
+    compiled = kernel[grid](*tensors, *numbers, *constants, **FP_FUSION | options)
+    if _triton_is_tested():
+        _compiled[key] = compiled
