@@ -45,18 +45,18 @@ def build_pruned(bench: Bench, name: str, workloads: Sequence[Workload], sparsit
 
 
 def run_pruned(bench: Bench, name: str, workloads: Sequence[Workload]) -> None:
-    from serrate.engine_builder.backends.pytorch.linear.sparse import choices_noted
+    from serrate.engine_builder.backends.program import choice_notes
 
     for sparsity in ("auto", "off"):
         bench.need(f"{name} build with sparsity {sparsity}")
-    answers, notes = torch.load(bench.folder / f"{name}-pruned.pt"), []
+    answers = torch.load(bench.folder / f"{name}-pruned.pt")
     load = partial(engine_builder.load_engine, device=bench.device)
     engines = {"off": load(bench.folder / f"{name}-off.engine")}
     # The load times its layers, so it too needs the GPU to itself.
     with bench.alone():
         start = bench.clock()
-        with choices_noted(notes):
-            engines["auto"] = load(bench.folder / f"{name}-auto.engine")
+        engines["auto"] = load(bench.folder / f"{name}-auto.engine")
+        notes = choice_notes(engines["auto"].programs)
         bench.record(stage="choices", seconds=round(bench.clock() - start, 1), notes=notes)
         for workload, (exact, own) in zip(workloads, answers, strict=True):
             inputs = workload.inputs(SIZES[name], bench.device)

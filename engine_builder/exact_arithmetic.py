@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from ..plugins.compat import disable_autocast, is_autocast_enabled
+
 # cuDNN's switch is on by default, so convolutions turn it off themselves and spare other runs that.
 _SWITCHES = (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul)  # pyright: ignore
 _EXACT = ("ieee", "none")
@@ -15,7 +17,7 @@ def needs_exact_arithmetic() -> bool:
     """Whether a run on detached tensors needs `exact_arithmetic`, which is slower than asking."""
     return (
         torch.is_inference_mode_enabled()
-        or torch._C._is_any_autocast_enabled()
+        or is_autocast_enabled()
         or _SWITCHES[0].fp32_precision not in _EXACT
         or _SWITCHES[1].fp32_precision not in _EXACT
     )
@@ -33,7 +35,7 @@ def exact_arithmetic(*more: Any) -> Iterator[None]:
     # A buffer made in inference mode could not be written by a later run outside it.
     mode = torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext()
     try:
-        with mode, torch.no_grad(), torch._C._DisableAutocast():
+        with mode, torch.no_grad(), disable_autocast():
             yield
     finally:
         for switch, was in changed:

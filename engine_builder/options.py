@@ -13,6 +13,11 @@ PRECISION_NAMES = ("fp32", "fp16", "bf16")
 SPARSITIES = ("auto", "off", "prune")
 # The flag's names -> those of sentence-transformers.
 POOLINGS = {"mean": "mean", "cls": "cls", "max": "max", "last": "lasttoken"}
+DEFAULT_BATCH = 64
+DEFAULT_LENGTH = 4096
+DEFAULT_TOKENS = 16384
+# For a dimension with no known role, such as an image's side.
+DEFAULT_OTHER = 512
 
 Shapes = str | Mapping[str, Sequence[int]]
 
@@ -84,10 +89,3 @@ def parse_memory_pools(text: str) -> int:
             "write workspace:4096 (MiB) or workspace:4G"
         )
     return int(float(match[1]) * 1024 ** "BKMG".index((match[2] or match[3] or "M").upper()))
-
-
-DEFAULT_BATCH = 64
-DEFAULT_LENGTH = 4096
-DEFAULT_TOKENS = 16384
-# For a dimension with no known role, such as an image's side.
-DEFAULT_OTHER = 512

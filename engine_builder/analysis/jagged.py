@@ -6,6 +6,7 @@ from dataclasses import replace
 from ..errors import BuildError
 from ..format.config import ValueRule
 from ..format.dims import Dim, dim_text, is_known, is_static, symbols_in
+from ..format.layout import BatchLayout
 from ..graph.plugin_nodes import named_arguments, op_of
 from ..graph.walk import (
     Graph,
@@ -13,7 +14,6 @@ from ..graph.walk import (
     Tensor,
     describe,
     is_constant,
-    names,
     origin,
     present,
     producer,
@@ -187,14 +187,11 @@ def _indices(graph: Graph) -> Iterator[tuple[Tensor, ValueRule, Node]]:
                 yield arguments[name], ValueRule("", "index", [dim_text(size[0])]), node
 
 
-def describe_jagged(graph: Graph, rules: Sequence[ValueRule]) -> list[str]:
+def describe_jagged(layout: BatchLayout) -> list[str]:
     """A note for each jagged input."""
     notes = []
-    for rule in rules:
-        if rule.kind in ("offsets", "lengths") and not rule.reader:
-            values = names(
-                t for t in graph.inputs if list(map(dim_text, t.shape[:1])) == rule.sizes
-            )
-            what = ", ".join(values) or f"{rule.sizes[0]} rows"
-            notes.append(f"jagged: {rule.tensor} holds the {rule.kind} of {what}")
+    for rule in layout.dividers:
+        values = [name for name, dim in layout.first_axes.items() if dim == rule.sizes[0]]
+        what = ", ".join(values) or f"{rule.sizes[0]} rows"
+        notes.append(f"jagged: {rule.tensor} holds the {rule.kind} of {what}")
     return notes

@@ -1,14 +1,15 @@
 """Chooses each dynamic dimension's range from the flags, the defaults and the graph's own caps."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 
 import numpy as np
 
 from ..errors import BuildError
 from ..format.config import Limits, Range, ValueRule
-from ..format.dims import dim_text, is_static, parse_dim, size_of, symbols_in
+from ..format.dims import dim_text, is_static, size_of, symbols_in
+from ..format.layout import Role
 from ..graph.evaluate import EvaluationError, Probe
 from ..graph.walk import Graph, Node, ancestors, is_constant, names, scalar_of, value_sources
 from ..options import (
@@ -22,13 +23,18 @@ from ..options import (
 )
 from .value_rules import indexing_input, lookups
 
+Roles = Mapping[str, Role]
+
 _USUAL = {"batch": 8, "length": 512, "rows": 2048, "offsets": 9, "other": 224}
 
 
 def limits_from_graph(
-    graph: Graph, rules: Sequence[ValueRule], slice_caps: dict[str, int], options: BuildOptions
+    graph: Graph,
+    roles: Roles,
+    rules: Sequence[ValueRule],
+    slice_caps: dict[str, int],
+    options: BuildOptions,
 ) -> Limits:
-    roles = _roles(graph, rules)
     _refuse_idle_flags(graph, roles, options)
     lows, usual, highs = (
         _sizes_from_shapes(graph, getattr(options, key), "--" + key.replace("_", "-"))
@@ -79,27 +85,7 @@ def limits_from_graph(
     return _with_token_budget(graph, roles, dims, chosen, tokens)
 
 
-def _roles(graph: Graph, rules: Sequence[ValueRule]) -> dict[str, str]:
-    """What each input dimension counts."""
-    roles: dict[str, str] = {}
-    shapes = {tensor.name: tensor.shape for tensor in graph.inputs}
-    for rule in rules:
-        if rule.kind == "offsets":
-            roles.update(dict.fromkeys(symbols_in(shapes[rule.tensor]), "offsets"))
-        if rule.kind in ("offsets", "lengths"):
-            roles.update(dict.fromkeys(symbols_in([parse_dim(rule.sizes[0])]), "rows"))
-    for shape in shapes.values():
-        for name in symbols_in(shape[:1]):
-            roles.setdefault(name, "batch")
-    for shape in shapes.values():
-        if is_static(shape[2:]):
-            for name in symbols_in(shape[1:2]):
-                roles.setdefault(name, "length")
-    everything = [str(dim) for shape in shapes.values() for dim in shape if not is_static([dim])]
-    return {name: roles.get(name, "other") for name in everything}
-
-
-def _refuse_idle_flags(graph: Graph, roles: dict[str, str], options: BuildOptions) -> None:
+def _refuse_idle_flags(graph: Graph, roles: Roles, options: BuildOptions) -> None:
     needs = {
         "max_batch_size": {"batch", "offsets"},
         "max_seq_len": {"length", "rows"},
@@ -200,7 +186,7 @@ def _table_cap(
 
 
 def _with_token_budget(
-    graph: Graph, roles: dict[str, str], dims: dict[str, Range], chosen: set[str], asked: int | None
+    graph: Graph, roles: Roles, dims: dict[str, Range], chosen: set[str], asked: int | None
 ) -> Limits:
     pairs = {
         tuple(tensor.shape[:2]): None

@@ -5,15 +5,15 @@ nothing sums or picks across rows but the jagged ops, which leave spare rows out
 """
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 import sympy
 import torch
 
 from ...plugins.adapters.onnx_node import arguments_from_node, input_parameters
 from ...plugins.op import Op
-from ..format.config import ValueRule
-from ..format.dims import Dim, is_known, is_static, shape_at, symbols_in
+from ..format.dims import Dim, is_known, is_static, shape_at, symbol
+from ..format.layout import BatchLayout
 from ..graph.conversions import TORCH_FROM_NUMPY
 from ..graph.edit import copy_graph
 from ..graph.plugin_nodes import op_of
@@ -49,19 +49,20 @@ _DEFAULT_AXES = {
 _TO_THE_END = 2**31 - 1
 
 
-def require_independent_rows(graph: Graph, rules: Sequence[ValueRule]) -> None:
+def require_independent_rows(graph: Graph, layout: BatchLayout) -> None:
     """Raises `Declined` with the first node that does not allow it."""
-    graph = _with_one_sequence_count(graph, rules)
-    dims = symbols_in(dim for tensor in graph.inputs for dim in tensor.shape)
+    graph = _with_one_sequence_count(graph, layout)
     host = host_tensors(graph)
     if host & set(names(graph.outputs)):
         raise Declined("an output is computed from the sizes of the inputs")
     for tensor in _variables(graph):
-        if not is_known(tensor.shape, dims) or not is_static(tensor.shape[1:]):
+        if not is_known(tensor.shape, layout.dims) or not is_static(tensor.shape[1:]):
             raise Declined(f"{tensor.name!r} has shape {tensor.shape}, not [rows, fixed sizes]")
         if _has_rows(tensor) and not _grows(tensor.shape[0]):
             raise Declined(f"{tensor.name!r} has {tensor.shape[0]} rows")
-    sizes = _unrelated_sizes(graph, rules, dims)
+    # Sizes with nothing in common but the number of sequences, as a bucket's are.
+    sizes = {dim: 8 + extra for dim, extra in layout.sequences.items()}
+    sizes |= {dim: int(sympy.prime(200 + rank) or 0) for rank, dim in enumerate(layout.rows)}
     for node in graph.nodes:
         if host.issuperset(names(present(node.outputs))):
             continue
@@ -78,14 +79,10 @@ def _variables(graph: Graph) -> list[Tensor]:
     return [*graph.inputs, *(t for node in graph.nodes for t in present(node.outputs))]
 
 
-def _with_one_sequence_count(graph: Graph, rules: Sequence[ValueRule]) -> Graph:
+def _with_one_sequence_count(graph: Graph, layout: BatchLayout) -> Graph:
     """A copy with one name for the dimensions that count sequences. Only runs in which they
     agree are padded to a bucket."""
-    rows = {rule.sizes[0] for rule in rules if rule.kind in ("offsets", "lengths")}
-    offsets = {rule.tensor for rule in rules if rule.kind == "offsets"}
-    firsts = {t.name: t.shape[0] for t in graph.inputs if not is_static(t.shape[:1])}
-    fenceposts = {dim for name, dim in firsts.items() if name in offsets}
-    extra = {dim: int(dim in fenceposts) for dim in firsts.values() if str(dim) not in rows}
+    extra = {symbol(dim): more for dim, more in layout.sequences.items()}
     graph, kept = copy_graph(graph), next(iter(extra), 0)
     same = {dim: kept - extra[kept] + more for dim, more in extra.items()}
     for tensor in _variables(graph):
@@ -101,20 +98,8 @@ def _has_rows(tensor: Tensor) -> bool:
 def _grows(dim: Dim) -> bool:
     polynomial = dim.as_poly() if dim.is_polynomial() else None
     return bool(polynomial and polynomial.is_linear) and all(
-        dim.coeff(symbol) > 0 for symbol in dim.free_symbols
+        dim.coeff(part) > 0 for part in dim.free_symbols
     )
-
-
-def _unrelated_sizes(graph: Graph, rules: Sequence[ValueRule], dims: Collection[str]) -> dict:
-    """Sizes with nothing in common but the number of sequences, as a bucket's are."""
-    shapes = {tensor.name: tensor.shape for tensor in graph.inputs}
-    sizes = dict.fromkeys(dims, 8)
-    for rank, rule in enumerate(rules):
-        if rule.kind == "offsets" and rule.tensor in shapes:
-            sizes[str(shapes[rule.tensor][0])] = 9
-        if rule.kind in ("offsets", "lengths") and rule.sizes[0] in sizes:
-            sizes[str(rule.sizes[0])] = int(sympy.prime(200 + rank) or 0)
-    return sizes
 
 
 def _plugin_fits(node: Node, op: Op, from_shapes: Sequence[int], sizes: dict[str, int]) -> bool:

@@ -1,0 +1,1 @@
+"""What runs a graph. Each backend is a `Backend`, listed in `registry.py`."""

@@ -1,7 +1,7 @@
 """An `If` or `Loop` with plugins inside, which ONNX Runtime cannot run by itself."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 
@@ -12,9 +12,7 @@ from ..graph.edit import graph_from_nodes, widen
 from ..graph.shape_inference import Inference
 from ..graph.subgraphs import Bodies
 from ..graph.walk import Graph, Node, Tensor, describe, free_inputs, is_constant, names, present
-from .program import Program, Step
-
-Tensors = Sequence[torch.Tensor]
+from .program import Program, Step, Tensors
 
 
 def control_step(

@@ -1,21 +1,24 @@
 """ONNX Runtime on the CPU, in fp32, between the plugins. Also the other backends' fallback."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
+from pathlib import Path
 
 import torch
 
 from ..errors import BackendError, EngineError, InputError
+from ..format.config import Ranges
 from ..format.dtypes import NARROW
 from ..graph.control_flow import holds_plugins, is_control
 from ..graph.conversions import TORCH_FROM_NUMPY, array_from_tensor, tensor_from_array
 from ..graph.evaluate import EvaluationError, Session
 from ..graph.plugin_nodes import op_of
 from ..graph.walk import Graph, Node, Tensor, contents, describe, names, unique
+from .base import Backend
 from .control_step import control_step
 from .plugin_step import plugin_step
 from .program import Program, Step
-from .segments import segments_from_graph
+from .segments import describe_segment, segments_from_graph
 
 CPU = torch.device("cpu")
 
@@ -77,3 +80,18 @@ def program_from_graph(graph: Graph, reference: bool = False) -> Program:
         else:
             steps.append(session_step([node], part.outputs, part, CPU, optimise))
     return Program(steps, names(graph.inputs), names(graph.outputs))
+
+
+class OnnxRuntimeBackend(Backend):
+    name, devices, precisions = "onnxruntime", ("cpu",), ("fp32",)
+
+    def load(self, graph: Graph, ranges: Ranges, folder: Path, device: torch.device) -> Program:
+        return program_from_graph(graph)
+
+    def describe(self, graph: Graph, folder: Path) -> Iterator[str]:
+        return (
+            describe_segment(s.kind, s.graph.nodes) for s in segments_from_graph(graph, kind_of)
+        )
+
+
+ONNXRUNTIME = OnnxRuntimeBackend()

@@ -2,10 +2,22 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 
-Run = Callable[..., Sequence[torch.Tensor]]
+from ..report import listed
+
+Tensors = Sequence[torch.Tensor]
+Run = Callable[..., Tensors]
+
+
+class Choice(NamedTuple):
+    """What a backend chose for some layers as it loaded them."""
+
+    topic: str
+    layers: Sequence[str]
+    text: str
 
 
 @dataclass(frozen=True)
@@ -23,6 +35,7 @@ class Step:
     summary: str | None = None
     # It costs the host so much that even a large run gains from a CUDA graph.
     slow_to_launch: bool = False
+    choices: Sequence[Choice] = ()
 
 
 class Program:
@@ -55,6 +68,10 @@ class Program:
         return next((f"{s.label} {s.uncapturable}" for s in self.steps if s.uncapturable), None)
 
     @property
+    def choices(self) -> list[Choice]:
+        return [choice for step in self.steps for choice in step.choices]
+
+    @property
     def graphs_are_costly(self) -> bool:
         return any(step.fork for step in self.steps)
 
@@ -64,3 +81,11 @@ class Program:
             return self
         steps = [replace(step, run=step.fork()) if step.fork else step for step in self.steps]
         return Program(steps, self.inputs, self.outputs)
+
+
+def choice_notes(programs: Sequence[Program]) -> list[str]:
+    """A line of the report for each choice, with all the layers that got it."""
+    layers: dict[tuple[str, str], list[str]] = {}
+    for choice in (choice for program in programs for choice in program.choices):
+        layers.setdefault((choice.topic, choice.text), []).extend(choice.layers)
+    return [f"{topic}: {listed(names)}: {text}" for (topic, text), names in layers.items()]

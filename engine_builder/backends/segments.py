@@ -11,6 +11,7 @@ from ..graph.walk import (
     Node,
     Tensor,
     ancestors,
+    contents,
     free_inputs,
     names,
     present,
@@ -54,6 +55,10 @@ def segments_from_graph(graph: Graph, kind_of: Callable[[Node], str]) -> list[Se
         outputs = [t for node in members[index] for t in node.outputs if t.name in wanted]
         segments.append(Segment(kind, graph_from_nodes(nodes, free_inputs(nodes), outputs, graph)))
     return segments
+
+
+def describe_segment(kind: str, nodes: Sequence[Node]) -> str:
+    return f"{kind}: {nodes[-1].op if kind == 'plugin' else contents(nodes)}"
 
 
 def with_shape_arithmetic(nodes: Sequence[Node], host: set[str]) -> list[Node]:

@@ -8,18 +8,9 @@ import numpy as np
 from ..format.config import EngineConfig, TensorInfo
 from ..format.dims import parse_dim, size_of
 from ..format.dtypes import FP32, is_float
-from ..runtime.cuda_graphs.row_buckets import row_dims, sequence_dims
+from ..format.layout import BatchLayout
 
 Inputs = dict[str, np.ndarray]
-
-
-def sizes_of(inputs: Inputs, config: EngineConfig) -> dict[str, int]:
-    return {
-        dim: size
-        for info in config.inputs
-        for dim, size in zip(info.shape or (), inputs[info.name].shape, strict=True)
-        if isinstance(dim, str)
-    }
 
 
 def draw_inputs(config: EngineConfig, sizes: Mapping[str, int], padded: bool = True) -> Inputs:
@@ -47,7 +38,7 @@ def _draw(
         values = np.diff(_offsets(math.prod(shape), bounds["lengths"][0][0], random, padded))
     elif any(rule.kind == "counts" for rule in rules):
         # Sequences of drawn offsets have at least one row, but for the third.
-        fit = all(sizes[dim] >= shape[0] for dim in row_dims(config))
+        fit = all(sizes[dim] >= shape[0] for dim in BatchLayout.of(config).rows)
         values = (np.arange(shape[0]) % 2 == 1) & fit
     elif bounds["index"]:
         most = min(np.iinfo(dtype).max, np.iinfo(np.int64).max)
@@ -87,7 +78,7 @@ def _kept(shape: list[int], padded: bool) -> np.ndarray:
 
 def example_inputs(config: EngineConfig, most_values: int) -> Inputs | None:
     """A small valid request, for documentation. None if it would have more than `most_values`."""
-    extra, dims = sequence_dims(config), config.limits.dims
+    extra, dims = BatchLayout.of(config).sequences, config.limits.dims
     sizes = {d: min(max(span.min, 3 + extra.get(d, 0)), span.max) for d, span in dims.items()}
     shapes = ([size_of(parse_dim(dim), sizes) for dim in i.shape or ()] for i in config.inputs)
     fits = sum(map(math.prod, shapes)) <= most_values

@@ -5,18 +5,16 @@ the right. A request's share of an output is that output's shape at the request'
 """
 
 import math
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from functools import lru_cache
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from ..format.config import EngineConfig, ValueRule
-from ..format.dims import parse_dim, size_of, symbol
-
-Arrays = Mapping[str, np.ndarray]
-Sizes = Mapping[str, int]
+from ..format.config import EngineConfig
+from ..format.dims import Sizes, parse_dim, size_of, symbol, symbols_in
+from ..format.layout import Arrays, BatchLayout
 
 
 class Merger:
@@ -24,67 +22,54 @@ class Merger:
 
     def __init__(self, config: EngineConfig, pad: bool) -> None:
         """With `pad`, requests of different lengths merge too."""
-        self._config = config
-        self._shapes = {info.name: info.shape or [None] for info in config.inputs}
-        rules = [r for r in config.value_rules if r.tensor in self._shapes]
-        self._dividing = [r for r in rules if r.kind in ("offsets", "lengths") and r.sizes]
-        # A dimension of rows -> an input that divides it into sequences.
-        self._dividers = {rule.sizes[0]: rule for rule in self._dividing}
-        self._offsets = {r.tensor for r in rules if r.kind == "offsets"}
-        self._fenceposts = {self._shapes[name][0] for name in self._offsets}
-        self._leading = {shape[0] for shape in self._shapes.values()}
-        self._counting: set[Any] = self._leading - self._dividers.keys()
-        self._padded: set[Any] = set()
+        self._config, self.layout = config, BatchLayout.of(config)
+        layout = self.layout
+        # Each first axis, with the entries that it does not add to a merged one.
+        self._leading = dict.fromkeys(layout.rows, 0) | layout.sequences
         # Padding would move the end that such an index counts from.
-        from_end = any(r.negative and str in map(type, r.sizes) for r in rules)
-        if pad and config.padding and not from_end:
-            self._padded = {
-                d for d in self._shapes[config.padding.input][1:2] if isinstance(d, str)
-            }
-        self._fixed = [d for d in config.limits.dims if d not in self._leading | self._padded]
+        rules = (rule for rule in config.value_rules if rule.tensor in layout.shapes)
+        from_end = any(rule.negative and str in map(type, rule.sizes) for rule in rules)
+        self._padded = layout.padded_dim if pad and not from_end else None
+        self._fixed = [d for d in layout.dims if d not in self._leading and d != self._padded]
         self._output_shapes = lru_cache(4096)(self._shapes_at)
 
     @property
     def possible(self) -> bool:
         """Whether the shapes of the inputs and outputs allow merging at all."""
-        inner = {dim for shape in self._shapes.values() for dim in shape[1:]}
-        if not all(isinstance(dim, str) for dim in self._leading) or inner & self._leading:
-            return False
-        divided = [self._shapes[rule.tensor][0] for rule in self._dividing]
-        if not self._dividers.keys() <= self._leading - set(divided):
-            return False
-        if any(
-            s[0] in self._fenceposts and n not in self._offsets for n, s in self._shapes.items()
-        ):
-            return False
-        return all(self._splits(info.shape) for info in self._config.outputs)
+        layout = self.layout
+        firsts = {name: layout.first_axes.get(name) for name in layout.shapes}
+        inner = {dim for shape in layout.shapes.values() for dim in shape[1:]}
+        of_offsets = {firsts[name] for name in layout.offsets}
+        return (
+            set(firsts.values()) == self._leading.keys()
+            and inner.isdisjoint(self._leading)
+            and all(rule.sizes[0] in layout.rows for rule in layout.dividers)
+            and all(firsts[rule.tensor] in layout.sequences for rule in layout.dividers)
+            and all(name in layout.offsets for name in firsts if firsts[name] in of_offsets)
+            and all(self._splits(info.shape) for info in self._config.outputs)
+        )
 
     def key(self, sizes: Sizes) -> Hashable:
         """Requests merge if their keys are equal. None for one that must run alone."""
-        if self.sequences(sizes) is None:
+        if self.layout.count_sequences(sizes) is None:
             return None
         return tuple(sizes[dim] for dim in self._fixed)
-
-    def sequences(self, sizes: Sizes) -> int | None:
-        """How many sequences a request has. None if its inputs disagree."""
-        counts = {sizes[dim] - (dim in self._fenceposts) for dim in self._counting}
-        return counts.pop() if len(counts) == 1 else None
 
     def merged_sizes(self, sizes: Sequence[Sizes]) -> dict[str, int]:
         merged = dict(sizes[0])
         for entry in sizes[1:]:
             for dim, size in entry.items():
                 if dim in self._leading:
-                    merged[dim] += size - (dim in self._fenceposts)
+                    merged[dim] += size - self._leading[dim]
                 elif size > merged[dim]:
                     merged[dim] = size
         return merged
 
     def merge(self, requests: Sequence[Arrays]) -> dict[str, np.ndarray]:
         merged, padding = {}, self._config.padding
-        for name in self._shapes:
+        for name in self.layout.shapes:
             parts = [request[name] for request in requests]
-            if name in self._offsets:
+            if name in self.layout.offsets:
                 lengths = np.concatenate([[0], *(part[1:] - part[:-1] for part in parts)])
                 merged[name] = lengths.cumsum().astype(parts[0].dtype)
             elif len({part.shape[1:] for part in parts}) == 1:
@@ -111,30 +96,18 @@ class Merger:
 
     def cuts(self, inputs: Arrays, bounds: Sequence[int]) -> Iterator[dict[str, np.ndarray]]:
         """The request's sequences from each bound up to the next."""
-        starts = self.row_starts(inputs)
+        starts = self.layout.row_starts(inputs)
         for start, stop in pairwise(bounds):
             part = {}
-            for name, shape in self._shapes.items():
+            for name, shape in self.layout.shapes.items():
                 values = inputs[name]
-                if name in self._offsets:
+                if name in self.layout.offsets:
                     part[name] = values[start : stop + 1] - values[start]
                 elif (rows := starts.get(str(shape[0]))) is not None:
                     part[name] = values[rows[start] : rows[stop]]
                 else:
                     part[name] = values[start:stop]
             yield part
-
-    def row_starts(self, inputs: Arrays) -> dict[str, np.ndarray]:
-        """For each dimension of rows, the row at which each sequence starts, and then the end."""
-        return {str(dim): _starts(rule, inputs) for dim, rule in self._dividers.items()}
-
-    def can_cut(self, inputs: Arrays) -> bool:
-        """False where two inputs divide the same rows in different ways."""
-        starts = self.row_starts(inputs)
-        return all(
-            np.array_equal(_starts(rule, inputs), starts[str(rule.sizes[0])])
-            for rule in self._dividing
-        )
 
     def output_bytes(self, sizes: Sizes) -> int:
         shapes = self._shapes_at(tuple(sizes.items()))
@@ -155,25 +128,15 @@ class Merger:
         if not shape or None in shape or isinstance(shape[0], int):
             return False
         rows, *rest = map(parse_dim, shape)
-        if any(
-            not isinstance(d, int) and {*map(str, d.free_symbols)} & self._leading for d in rest
-        ):
+        if not symbols_in(rest).isdisjoint(self._leading) or self._padded in symbols_in([rows]):
             return False
-        if {*map(str, rows.free_symbols)} & self._padded:
-            return False
-        counts = [symbol(str(dim)) for dim in self._leading]
+        counts, extra = [symbol(dim) for dim in self._leading], self.layout.sequences
         # Only requests whose counts of sequences agree are merged.
-        one = symbol(str(min(self._counting, default="_")))
-        same = {symbol(dim): one + int(dim in self._fenceposts) for dim in self._counting}
-        rows = rows.xreplace(same).expand()
+        one = symbol(min(extra, default="_"))
+        rows = rows.xreplace({symbol(dim): one + more for dim, more in extra.items()}).expand()
         # A sum of multiples of the counts of rows and sequences, and nothing else.
         linear = sum(c * rows.coeff(c) for c in counts)
         return rows.is_polynomial() is True and (rows - linear).expand() == 0
-
-
-def _starts(rule: ValueRule, inputs: Arrays) -> np.ndarray:
-    values = inputs[rule.tensor].astype(np.int64)
-    return values if rule.kind == "offsets" else np.append(0, values).cumsum()
 
 
 def _padded_together(parts: Sequence[np.ndarray], fill: int) -> np.ndarray:

@@ -7,7 +7,8 @@ import numpy as np
 from ..errors import InvalidInputs, SerrateError
 from ..format.cases import Case, error_of, output_scales
 from ..format.config import EngineConfig, Merging
-from .draw import Inputs, sizes_of
+from ..format.layout import BatchLayout
+from .draw import Inputs
 from .merge import Merger
 
 Run = Callable[[Inputs], Mapping[str, np.ndarray]]
@@ -19,24 +20,24 @@ def find_merging(
     merger = Merger(config, pad=False)
     if not merger.possible:
         return "never"
-    counts = [merger.sequences(sizes_of(case.inputs, config)) or 0 for case in cases]
+    layout = merger.layout
+    counts = [layout.count_sequences(layout.sizes(case.inputs)) or 0 for case in cases]
     case, count = next(((c, n) for c, n in zip(cases, counts, strict=True) if n > 1), (None, 0))
     if case is None:
         return "never"
     requests = [merger.cut(case.inputs, 0, 1), merger.cut(case.inputs, 1, count)]
-    if not _agree(run, config, merger, requests, cases, allowed):
+    if not _agree(run, merger, requests, cases, allowed):
         return "never"
     merger = Merger(config, pad=True)
-    shortened = _shortened(requests[0], config)
+    shortened = _shortened(requests[0], layout)
     if shortened is None or not merger.possible:
         return "same_length"
-    agree = _agree(run, config, merger, [shortened, requests[1]], cases, allowed)
+    agree = _agree(run, merger, [shortened, requests[1]], cases, allowed)
     return "any_length" if agree else "same_length"
 
 
 def _agree(
     run: Run,
-    config: EngineConfig,
     merger: Merger,
     requests: Sequence[Inputs],
     cases: Sequence[Case],
@@ -44,7 +45,7 @@ def _agree(
 ) -> bool:
     scales = output_scales(cases)
     try:
-        sizes = [sizes_of(request, config) for request in requests]
+        sizes = [merger.layout.sizes(request) for request in requests]
         shares = merger.split(run(merger.merge(requests)), sizes)
         alone = [Case(request, dict(run(request)), {}) for request in requests]
     except (SerrateError, InvalidInputs):
@@ -56,14 +57,12 @@ def _agree(
     )
 
 
-def _shortened(request: Inputs, config: EngineConfig) -> Inputs | None:
+def _shortened(request: Inputs, layout: BatchLayout) -> Inputs | None:
     """The request at half its length, if the engine knows how to pad it."""
-    shapes = {info.name: info.shape or [] for info in config.inputs}
-    length = shapes[config.padding.input][1] if config.padding else None
-    if not isinstance(length, str):
+    if (length := layout.padded_dim) is None:
         return None
-    size = sizes_of(request, config)[length]
-    if (half := max(size // 2, config.limits.dims[length].min)) == size:
+    size, shapes = layout.sizes(request)[length], layout.shapes
+    if (half := max(size // 2, layout.limits.dims[length].min)) == size:
         return None
     return {
         name: values[tuple(slice(half if dim == length else None) for dim in shapes[name])]

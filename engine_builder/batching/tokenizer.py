@@ -9,6 +9,7 @@ import numpy as np
 from ..errors import EngineError, InputError, first_line
 from ..format.config import EngineConfig
 from ..format.folder import TOKENIZER
+from ..format.layout import BatchLayout
 from ..format.markers import IDS, MASK, POOLED, TYPES
 
 if TYPE_CHECKING:
@@ -30,7 +31,7 @@ class TextTokenizer:
 
     def __init__(self, folder: Path, config: EngineConfig) -> None:
         assert config.text is not None
-        self.text, self._config = config.text, config
+        self.text, self._layout = config.text, BatchLayout.of(config)
         try:
             from tokenizers import Tokenizer
         except ImportError:
@@ -78,12 +79,12 @@ class TextTokenizer:
 
     def runs(self, rows: Sequence[Row]) -> Iterator[tuple[list[int], dict[str, np.ndarray]]]:
         """The rows by length, in groups that fit in a run: their indices, and the inputs."""
-        limits, group, tokens = self._config.limits, [], 0
-        most_rows = limits.dims[str((self._config.inputs[0].shape or [])[0])].max
+        layout, group, tokens = self._layout, [], 0
+        most_rows = min(layout.limits.dims[dim].max for dim in layout.sequences)
         for index in sorted(range(len(rows)), key=lambda index: len(rows[index].ids)):
             length = len(rows[index].ids)
-            load = tokens + length if limits.counts_packed_tokens else (len(group) + 1) * length
-            if group and (len(group) == most_rows or load > (limits.max_num_tokens or load)):
+            fits = layout.tokens_fit(tokens + length, (len(group) + 1) * length)
+            if group and (len(group) == most_rows or not fits):
                 yield group, self._inputs([rows[each] for each in group])
                 group, tokens = [], 0
             group.append(index)
@@ -136,4 +137,4 @@ class TextTokenizer:
             end = len(row.ids)
             inputs[IDS][index, :end], inputs[TYPES][index, :end] = row.ids, row.types
             inputs[MASK][index, :end] = inputs[POOLED][index, row.unpooled : end] = 1
-        return {info.name: inputs[info.name] for info in self._config.inputs}
+        return {name: inputs[name] for name in self._layout.shapes}

@@ -1,89 +1,87 @@
-"""Checks the names, types and shapes of a run's inputs against the engine's limits."""
+"""Checks the shapes and values of a run's inputs. Every fault is an `InputError`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Protocol
 
 import numpy as np
-import torch
 
 from ..errors import InputError
-from ..format.config import EngineConfig, Limits, TensorInfo, ValueRule
-from ..graph.conversions import TORCH_FROM_NUMPY, tensor_from_array
-from ..runtime.cuda_graphs.row_buckets import row_dims
-from ..runtime.value_checks import ValueChecks
+from ..format.config import EngineConfig, ValueRule
+from ..format.dims import Sizes, parse_dim, size_of
+from ..format.layout import Arrays, BatchLayout
+
+# Each integer type -> its unsigned twin, and one past its own largest value.
+_UNSIGNED = {
+    np.dtype(f"{kind}{size}"): (np.dtype(f"u{size}"), np.iinfo(f"{kind}{size}").max + 1)
+    for kind in "iu"
+    for size in (1, 2, 4, 8)
+}
+
+
+class Shaped(Protocol):
+    @property
+    def shape(self) -> tuple[int, ...]: ...
 
 
 class InputRules:
+    """For inputs that have the model's names and types."""
+
     def __init__(self, config: EngineConfig) -> None:
-        self._limits = config.limits
-        # Dimensions that may be 0, as when every sequence of a jagged input is empty.
-        self._emptiable = row_dims(config) if config.rows_are_independent else set()
-        self._inputs = {info.name: info for info in config.inputs}
-        self._dtypes = {info.name: TORCH_FROM_NUMPY[np.dtype(info.dtype)] for info in config.inputs}
+        self._config, self.layout = config, BatchLayout.of(config)
+        self.checks = [ValueCheck(rule, config.value_rules) for rule in config.value_rules]
+        # A rule on a tensor that the model computes is left to the run.
+        self._early = [c for c in self.checks if self.layout.shapes.keys() >= set(c.tensors)]
 
-    def tensors(self, inputs: Mapping[str, Any]) -> dict[str, torch.Tensor]:
-        """The inputs in the model's order, sharing the caller's memory."""
-        if not isinstance(inputs, Mapping):
-            raise InputError(
-                f"the inputs are a {type(inputs).__name__} but must be a dict with {self._names()}"
-            )
-        if inputs.keys() != self._inputs.keys():
-            unknown = [name for name in inputs if name not in self._inputs]
-            missing = [name for name in self._inputs if name not in inputs]
-            fault = f"{unknown[0]!r} is not an input" if unknown else f"{missing[0]!r} is missing"
-            raise InputError(f"{fault}; the inputs are {self._names()}")
-        return {name: self._tensor(info, inputs[name]) for name, info in self._inputs.items()}
-
-    def sizes(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, int]:
+    def sizes(self, inputs: Mapping[str, Shaped]) -> dict[str, int]:
         """The size of each dynamic dimension."""
         sizes: dict[str, int] = {}
-        for name, tensor in tensors.items():
-            wanted, shape = self._inputs[name].shape or [], tensor.shape
+        layout = self.layout
+        for name, value in inputs.items():
+            wanted, shape = layout.shapes[name], value.shape
             if len(shape) != len(wanted):
-                raise _wrong_shape(name, tensor, wanted)
-            for axis, dim in enumerate(wanted):
-                size = shape[axis]
+                raise _wrong_shape(name, shape, wanted)
+            for dim, size in zip(wanted, shape, strict=True):
                 if not isinstance(dim, str):
                     if dim != size:
-                        raise _wrong_shape(name, tensor, wanted)
+                        raise _wrong_shape(name, shape, wanted)
                 elif dim not in sizes:
                     sizes[dim] = size
-                    self._check_range(name, tensor, dim, size)
+                    self._check_range(name, shape, dim, size)
                 elif sizes[dim] != size:
-                    first = next(i.name for i in self._inputs.values() if dim in (i.shape or ()))
+                    first = next(other for other in inputs if dim in layout.shapes[other])
                     raise InputError(
-                        f"{name!r} has shape {list(tensor.shape)}, so {dim} is {size}, but it is "
+                        f"{name!r} has shape {list(shape)}, so {dim} is {size}, but it is "
                         f"{sizes[dim]} in {first!r}; give them the same size"
                     )
-        if not self._limits.counts_packed_tokens:
-            for pair in self._limits.token_dims:
-                batch, length = (sizes[dim] if isinstance(dim, str) else dim for dim in pair)
-                check_token_count(self._limits, batch * length, f"{batch} x {length}")
+        if not layout.limits.counts_packed_tokens:
+            batch, length = layout.padded_shape(sizes)
+            layout.check_tokens(batch * length, f"{batch} x {length}")
         return sizes
 
-    def _names(self) -> str:
-        return ", ".join(map(repr, self._inputs))
+    def sizes_of_any_batch(self, inputs: Arrays) -> dict[str, int]:
+        """With no limit on first axes or on tokens."""
+        dims = dict(self._config.limits.dims)
+        for name, dim in self.layout.first_axes.items():
+            if isinstance(dim, str):
+                dims[dim] = replace(dims[dim], max=max(dims[dim].max, len(inputs[name])))
+        limits = replace(self._config.limits, dims=dims, max_num_tokens=None)
+        return InputRules(replace(self._config, limits=limits)).sizes(inputs)
 
-    def _tensor(self, info: TensorInfo, value: Any) -> torch.Tensor:
-        if isinstance(value, torch.Tensor):
-            if value.layout != torch.strided or value.is_nested or value.is_meta:
-                raise InputError(f"{info.name!r} must be a dense tensor that holds its values")
-            if value.dtype == self._dtypes[info.name]:
-                return value.detach() if value.requires_grad else value
-        elif not isinstance(value, np.ndarray | np.generic):
-            raise InputError(
-                f"{info.name!r} is a {type(value).__name__} but must be a NumPy array or a torch "
-                f"tensor of {info.dtype}"
-            )
-        elif value.dtype == info.dtype:
-            return tensor_from_array(np.asarray(value))
-        found = str(value.dtype).removeprefix("torch.")
-        raise InputError(f"{info.name!r} is {found} but must be {info.dtype}; convert it")
+    def check_values(self, inputs: Arrays, sizes: Sizes) -> None:
+        for check in self._early:
+            check(inputs, sizes)
 
-    def _check_range(self, name: str, tensor: torch.Tensor, dim: str, size: int) -> None:
-        span = self._limits.dims[dim]
-        if span.min <= size <= span.max or (size == 0 and span.min == 1 and dim in self._emptiable):
+    def _check_range(self, name: str, shape: Sequence[int], dim: str, size: int) -> None:
+        span = self.layout.limits.dims[dim]
+        if span.min <= size <= span.max:
+            return
+        # Every sequence of a jagged input may be empty, if spare rows can be added to it.
+        if (
+            (size, span.min) == (0, 1)
+            and dim in self.layout.rows
+            and self._config.rows_are_independent
+        ):
             return
         remedy = "send less, or build the engine with a larger limit"
         if size < span.min:
@@ -91,98 +89,107 @@ class InputRules:
         elif span.capped_by:
             remedy = f"{span.capped_by} ends there, so shorten the input"
         raise InputError(
-            f"{name!r} has shape {list(tensor.shape)}, so {dim} is {size}, but this engine takes "
+            f"{name!r} has shape {list(shape)}, so {dim} is {size}, but this engine takes "
             f"{span.min} to {span.max}; {remedy}"
         )
 
 
-def _wrong_shape(name: str, tensor: torch.Tensor, wanted: list) -> InputError:
+def _wrong_shape(name: str, shape: Sequence[int], wanted: Sequence[int | str]) -> InputError:
     return InputError(
-        f"{name!r} has shape {list(tensor.shape)} but must be [{', '.join(map(str, wanted))}]"
+        f"{name!r} has shape {list(shape)} but must be [{', '.join(map(str, wanted))}]"
     )
 
 
-def check_token_count(limits: Limits, tokens: int, counted_as: str) -> None:
-    if limits.max_num_tokens is not None and tokens > limits.max_num_tokens:
-        raise InputError(
-            f"the batch has {tokens} tokens ({counted_as}) but this engine takes at most "
-            f"{limits.max_num_tokens}; split the batch, or build with a larger --max-num-tokens"
-        )
+class ValueCheck:
+    """Applies one of an engine's value rules, to a request or to what its run computes."""
+
+    def __init__(self, rule: ValueRule, rules: Sequence[ValueRule]) -> None:
+        self.tensors = (rule.tensor, rule.within) if rule.within else (rule.tensor,)
+        self._rule, self._bounds = rule, [parse_dim(size) for size in rule.sizes]
+        self._name = f"the values computed for {rule.reader}" if rule.reader else repr(rule.tensor)
+        self._within_lengths = any((r.tensor, r.kind) == (rule.within, "lengths") for r in rules)
+
+    def __call__(self, arrays: Arrays, sizes: Sizes) -> None:
+        rule, values = self._rule, arrays[self._rule.tensor]
+        if not values.size:
+            return
+        match rule.kind:
+            case "index":
+                if len(self._bounds) > 1 or not _all_below(values, size_of(self._bounds[0], sizes)):
+                    self._index(values, [size_of(bound, sizes) for bound in self._bounds])
+            case "mask":
+                if values.dtype.kind != "b" and not _all_below(values, 2):
+                    self._refuse(values, (values != 0) & (values != 1), "a mask holds only 0 and 1")
+            case "offsets":
+                rows = size_of(self._bounds[0], sizes) if self._bounds else 2**63
+                self._offsets(values.reshape(-1), rows)
+            case "lengths":
+                self._lengths(values, size_of(self._bounds[0], sizes))
+            case "counts" if rule.within:
+                within = arrays[rule.within]
+                self._counts(values, within if self._within_lengths else np.diff(within))
+            case "counts":
+                if not _all_below(values, 2**63):
+                    self._refuse(values, values < 0, "a count is never negative")
+            case "divisor":
+                if values.any():
+                    raise InputError(f"{rule.reader} divides an integer by zero")
+
+    def _index(self, values: np.ndarray, bounds: list[int]) -> None:
+        ends = np.array(bounds if len(bounds) > 1 else bounds[0])
+        starts = -ends if self._rule.negative else np.zeros_like(ends)
+        if values.min() < starts.max() or values.max() >= ends.min():
+            why = f"it indexes a table, so it must be from {starts} to {ends - 1}"
+            remedy = "" if self._rule.reader else "; check that the ids were made for this model"
+            self._refuse(values, (values < starts) | (values >= ends), why + remedy)
+
+    def _offsets(self, offsets: np.ndarray, rows: int) -> None:
+        name, start, end = self._name, offsets.item(0), offsets.item(-1)
+        if start != 0:
+            raise InputError(f"{name} starts at {start} but must start at 0")
+        falls = offsets[1:] < offsets[:-1]
+        if falls.size and falls.item(at := falls.argmax()):
+            raise InputError(
+                f"{name} falls from {offsets[at]} to {offsets[at + 1]} at index {at + 1}; "
+                "offsets are running totals of lengths and never decrease"
+            )
+        if end > rows:
+            raise InputError(f"{name} ends at {end} but there are only {rows} rows")
+        # Offsets that the model computes may leave rows spare.
+        if end < rows and not self._rule.reader:
+            raise InputError(f"{name} ends at {end} but must end at the number of rows, {rows}")
+
+    def _lengths(self, lengths: np.ndarray, rows: int) -> None:
+        if not _all_below(lengths, rows + 1):
+            why = f"a length is from 0 to the {rows} rows"
+            self._refuse(lengths, (lengths < 0) | (lengths > rows), why)
+        if (total := int(np.add.reduce(lengths, None, np.int64))) != rows:
+            raise InputError(
+                f"{self._name} adds up to {total} but must add up to the number of rows, {rows}"
+            )
+
+    def _counts(self, counts: np.ndarray, lengths: np.ndarray) -> None:
+        if counts.shape != lengths.shape:
+            raise InputError(
+                f"{self._name} has {counts.size} entries but needs one for each of "
+                f"{lengths.size} sequences"
+            )
+        wrong = (counts < 0) | (counts > lengths)
+        most = lengths[wrong.argmax()]
+        self._refuse(counts, wrong, f"it counts rows of a sequence that has {most}")
+
+    def _refuse(self, values: np.ndarray, wrong: np.ndarray, why: str) -> None:
+        if wrong.any():
+            where = np.unravel_index(wrong.argmax(), wrong.shape)
+            raise InputError(
+                f"found {values[where]} at {list(map(int, where))} in {self._name}, but {why}"
+            )
 
 
-_Test = Callable[[np.ndarray, Mapping[str, int]], bool]
-
-
-class Screen:
-    """For arrays that have the model's names and types. Its methods raise `InputError`."""
-
-    def __init__(self, config: EngineConfig) -> None:
-        self._config, self._inputs = config, InputRules(config)
-        dtypes = {info.name: np.dtype(info.dtype) for info in config.inputs}
-        # A rule on a tensor that the model computes is left to the run.
-        self._rules = [
-            rule
-            for rule in config.value_rules
-            if rule.tensor in dtypes and (not rule.within or rule.within in dtypes)
-        ]
-        # Valid lengths are valid counts.
-        lengths = {rule.tensor for rule in self._rules if rule.kind == "lengths"}
-        self._tests = [
-            (rule.tensor, _quick_test(rule, dtypes[rule.tensor]))
-            for rule in self._rules
-            if rule.kind != "counts" or rule.within or rule.tensor not in lengths
-        ]
-
-    def sizes(self, inputs: Mapping[str, Any]) -> dict[str, int]:
-        return self._inputs.sizes(inputs)
-
-    def sizes_of_any_batch(self, inputs: Mapping[str, Any]) -> dict[str, int]:
-        """With no limit on first axes or on tokens."""
-        dims = dict(self._config.limits.dims)
-        for info in self._config.inputs:
-            if info.shape and isinstance(dim := info.shape[0], str):
-                dims[dim] = replace(dims[dim], max=max(dims[dim].max, len(inputs[info.name])))
-        limits = replace(self._config.limits, dims=dims, max_num_tokens=None)
-        return InputRules(replace(self._config, limits=limits)).sizes(inputs)
-
-    def check_values(self, inputs: Mapping[str, np.ndarray], sizes: Mapping[str, int]) -> None:
-        for name, test in self._tests:
-            if not test(inputs[name], sizes):
-                checks = ValueChecks(self._rules, sizes)
-                checks.start({name: tensor_from_array(array) for name, array in inputs.items()})
-                checks.finish()
-                return
-
-
-def _quick_test(rule: ValueRule, dtype: np.dtype) -> _Test:
-    """True only of values that obey the rule. The engine's own, slower checks judge the rest."""
-    bounds = [2] if rule.kind == "mask" else rule.sizes
-    if dtype.kind == "b" and rule.kind == "mask":
-        return lambda values, sizes: True
-    if dtype.kind not in "iu" or rule.within or len(bounds) > 1:
-        return lambda values, sizes: False
-    if rule.kind == "counts":
-        return lambda values, sizes: _is_short(values) and min(values.tolist()) >= 0
-    bound, ceiling = next(iter(bounds), ""), np.iinfo(dtype).max + 1
-    unsigned, indexes = np.dtype(f"u{dtype.itemsize}"), rule.kind in ("index", "mask")
-
-    def test(values: np.ndarray, sizes: Mapping[str, int]) -> bool:
-        if (end := bound if isinstance(bound, int) else sizes.get(bound)) is None:
-            return False
-        if indexes:
-            # Read without a sign, a negative value is large. `max` takes longer to set up.
-            read = values.view(unsigned)
-            return not read.size or read.item(read.argmax()) < min(end, ceiling)
-        if not _is_short(values):
-            return False
-        items = values.tolist()
-        if rule.kind == "lengths":
-            return min(items) >= 0 and sum(items) == end
-        return items[0] == 0 and items[-1] == end and items == sorted(items)
-
-    return test
-
-
-def _is_short(values: np.ndarray) -> bool:
-    """Short enough that a list is quicker than NumPy."""
-    return values.ndim == 1 and 0 < len(values) <= 256
+def _all_below(values: np.ndarray, end: int) -> bool:
+    """Whether all are integers from 0 up to `end`. One pass, as the host limits a short run."""
+    if (found := _UNSIGNED.get(values.dtype)) is None:
+        return False
+    # Read without a sign, a negative value is large. `max` takes longer to start than `argmax`.
+    unsigned = values.view(found[0])
+    return unsigned.item(unsigned.argmax()) < min(end, found[1])

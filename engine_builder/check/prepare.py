@@ -7,34 +7,31 @@ from typing import Any
 
 import numpy as np
 
-from ..batching.draw import Inputs, draw_inputs, sizes_of
+from ..batching.draw import Inputs, draw_inputs
 from ..batching.validate import InputRules
 from ..errors import BuildError, CheckError, InputError, InvalidInputs
 from ..format.cases import Case
 from ..format.config import EngineConfig
 from ..format.dims import plain
 from ..format.dtypes import BF16, FP32
+from ..format.layout import BatchLayout
 from ..graph.conversions import array_from_tensor
 from ..graph.evaluate import Probe
 from ..graph.plugin_nodes import op_of
 from ..graph.walk import Graph, Tensor
 from ..options import BuildOptions
-from ..runtime.value_checks import ValueChecks
+from ..passes.rewrite import Rewritten
+from ..runtime.inputs import InputTensors
 from ..sources.samples import load_samples
-from ..torchscript import SavedModule
+from ..sources.torchscript.module import SavedModule
 from .reference import Reference
 from .sizes import small_sizes
 
 
 def cases_from_source(
-    reference: Reference,
-    graph: Graph,
-    keeps: Sequence[Tensor],
-    config: EngineConfig,
-    options: BuildOptions,
-    module: SavedModule | None = None,
+    reference: Reference, rewritten: Rewritten, options: BuildOptions, module: SavedModule | None
 ) -> list[Case]:
-    """`graph` is the rewritten one, and `keeps` its bool `[batch, length]` masks."""
+    graph, config = rewritten.graph, rewritten.config
     if module is not None:
         drawn = [read_samples(module.samples, config)]
         for inputs in module.resized:
@@ -65,7 +62,7 @@ def cases_from_source(
             f"the source model fails on drawn inputs ({failure}), so the engine cannot be "
             "checked; give valid ones with --samples FILE.npz"
         )
-    for keep in keeps:
+    for keep in rewritten.keeps:
         _leave_out_padding(cases, graph, keep, config)
     return cases
 
@@ -76,7 +73,7 @@ def _leave_out_padding(
     probe = Probe(graph, [keep], []) if keep.inputs else None
     batch, length = keep.shape
     for case in cases:
-        sizes = sizes_of(case.inputs, config)
+        sizes = BatchLayout.of(config).sizes(case.inputs)
         kept = np.asarray(probe(sizes, case.inputs)[0] if probe else case.inputs[keep.name])
         for output in graph.outputs[: len(config.outputs)]:
             if list((output.shape or ())[:2]) == [batch, length]:
@@ -94,8 +91,9 @@ def read_samples(samples: str | PathLike[str] | Mapping[str, Any], config: Engin
             given[info.name] = given[info.name].astype(BF16)
     rules = InputRules(config)
     try:
-        tensors = {name: tensor.cpu() for name, tensor in rules.tensors(given).items()}
-        ValueChecks(config.value_rules, rules.sizes(tensors)).start(tensors)
+        tensors = InputTensors(config.inputs)(given)
+        inputs = {name: array_from_tensor(tensor.cpu()) for name, tensor in tensors.items()}
+        rules.check_values(inputs, rules.sizes(inputs))
     except InputError as error:
         raise BuildError(f"the samples are not valid inputs: {error}") from None
-    return {name: array_from_tensor(tensor) for name, tensor in tensors.items()}
+    return inputs

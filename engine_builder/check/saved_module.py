@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from ..batching.draw import Inputs
 from ..errors import CheckError, InvalidInputs
 from ..format.cases import Case, error_of, output_scales
-from ..format.config import EngineConfig
 from ..format.dtypes import FP32, NARROW, is_float
 
 # Far above rounding, and far below a lost write or a frozen size.
@@ -13,9 +12,9 @@ _FP32_GAP, _NARROW_GAP = 1e-3, 0.05
 
 
 def take_module_answers(
-    cases: Sequence[Case], module: Callable[[Inputs], Inputs], config: EngineConfig
-) -> None:
-    """The allowed errors grow by the gap between the two, which is the module's own rounding."""
+    cases: Sequence[Case], module: Callable[[Inputs], Inputs], precision: str
+) -> dict[str, float]:
+    """Returns the gap between the two in each output, which is the module's own rounding."""
     scales = output_scales(cases)
     gaps = dict.fromkeys(scales, 0.0)
     for case in cases:
@@ -23,7 +22,7 @@ def take_module_answers(
             answers = module(case.inputs)
         except InvalidInputs as error:
             raise CheckError(f"the module fails on inputs that it took before: {error}") from None
-        narrow = config.precision != "fp32" or any(a.dtype in NARROW for a in answers.values())
+        narrow = precision != "fp32" or any(a.dtype in NARROW for a in answers.values())
         for name, values in answers.items():
             most = _NARROW_GAP if narrow else _FP32_GAP * is_float(values.dtype)
             if (gap := error_of(case, name, values, scales[name])) > most:
@@ -35,6 +34,4 @@ def take_module_answers(
                 )
             gaps[name] = max(gaps[name], gap)
             case.expected[name] = values.astype(FP32) if values.dtype in NARROW else values
-    for name, gap in gaps.items():
-        config.check.errors[name].allowed += gap
-    config.notes.append("source: TorchScript, and the check is against the module itself")
+    return gaps

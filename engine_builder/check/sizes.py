@@ -6,7 +6,7 @@ from typing import Any
 from ...plugins.launcher import cdiv
 from ..format.config import EngineConfig
 from ..format.dims import parse_dim, size_of
-from ..runtime.cuda_graphs.row_buckets import row_dims, sequence_dims
+from ..format.layout import BatchLayout
 from ..runtime.runners.packers import NOT_WORTH_TRIMMING
 
 _CPU_SEQUENCE_ROWS = 1024
@@ -21,13 +21,14 @@ def small_sizes(config: EngineConfig, max_distance: int) -> list[dict[str, int]]
 
 def largest_sizes(config: EngineConfig, on_gpu: bool) -> list[dict[str, int]]:
     """Each dimension at its limit: on a GPU with the others as large as the engine allows."""
-    dims, found, counting = config.limits.dims, [], sequence_dims(config)
+    layout, dims, found = BatchLayout.of(config), config.limits.dims, []
+    counting = layout.sequences
     for name, span in dims.items():
         sizes = _sizes(config, 2**31, 2**31) if on_gpu else _sizes(config, 1, 13)
-        if name in counting and not on_gpu:
+        if layout.rows and name in counting and not on_gpu:
             # Jagged inputs must agree on the number of sequences.
             sizes = _sizes(config, span.max - counting[name], 1)
-        elif name in row_dims(config) and not on_gpu:
+        elif name in layout.rows and not on_gpu:
             # Attention over one sequence of all the rows would take a CPU hours.
             most = [dims[dim].max - extra for dim, extra in counting.items()]
             sizes = _sizes(config, min([cdiv(span.max, _CPU_SEQUENCE_ROWS), *most]), 1)
@@ -52,15 +53,12 @@ def tied_sizes(config: EngineConfig, sizes: Mapping[str, int]) -> dict[str, int]
 
 
 def _sizes(config: EngineConfig, batch: int, length: int) -> dict[str, int]:
-    dims, shapes = config.limits.dims, {info.name: info.shape or [] for info in config.inputs}
+    dims, layout = config.limits.dims, BatchLayout.of(config)
     wanted: dict[Any, int] = {name: span.opt for name, span in dims.items()}
-    wanted |= {shape[0]: batch for shape in shapes.values() if shape}
+    wanted |= {dim: batch + extra for dim, extra in layout.sequences.items()}
     wanted |= {pair[1]: length for pair in config.limits.token_dims}
-    for rule in config.value_rules:
-        if rule.kind == "offsets" and rule.tensor in shapes:
-            wanted[shapes[rule.tensor][0]] = batch + 1
     # Each jagged input gets its own number of rows, so that a mix-up shows.
-    wanted |= {dim: batch * length + rank for rank, dim in enumerate(sorted(row_dims(config)))}
+    wanted |= {dim: batch * length + rank for rank, dim in enumerate(sorted(layout.rows))}
     sizes = {name: max(span.min, min(wanted[name], span.max)) for name, span in dims.items()}
     return _within_budget(config, sizes, None)
 

@@ -1,5 +1,6 @@
 """What `config.json` holds. Field names are the engine format: add fields, with defaults."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -24,6 +25,9 @@ class Range:
     max: int
     # Set where the model, not a flag, is the reason for `max`.
     capped_by: str | None = None
+
+
+Ranges = Mapping[str, Range]
 
 
 @dataclass

@@ -10,6 +10,8 @@ import sympy
 
 # An int or a SymPy expression.
 Dim = Any
+# The size of each named dimension.
+Sizes = Mapping[str, int]
 
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
@@ -95,7 +97,7 @@ def _linear_terms(dim: Dim) -> list[tuple[str, int]] | None:
     return [(part.name if part.is_Symbol else "", int(factor)) for part, factor in terms]
 
 
-def size_of(dim: Dim, sizes: Mapping[str, int]) -> int:
+def size_of(dim: Dim, sizes: Sizes) -> int:
     if isinstance(dim, int):
         return dim
     if dim.is_Symbol:
@@ -105,5 +107,5 @@ def size_of(dim: Dim, sizes: Mapping[str, int]) -> int:
     return int(dim.xreplace({s: sympy.Integer(sizes[s.name]) for s in dim.free_symbols}))
 
 
-def shape_at(shape: Iterable[Dim], sizes: Mapping[str, int]) -> tuple[int, ...]:
+def shape_at(shape: Iterable[Dim], sizes: Sizes) -> tuple[int, ...]:
     return tuple(size_of(dim, sizes) for dim in shape)

@@ -8,7 +8,7 @@ import shutil
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
@@ -17,7 +17,6 @@ from ..errors import BuildError, EngineError
 from .config import FORMAT_VERSION, EngineConfig
 
 CONFIG, GRAPH, WEIGHTS, CASES = "config.json", "graph.onnx", "weights.bin", "check.npz"
-
 TOKENIZER = "tokenizer.json"
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
@@ -25,7 +24,7 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 def write_config(folder: Path, config: EngineConfig) -> None:
     """Call last: it records the size and checksum of every other file."""
     files = sorted(path for path in folder.iterdir() if path.name != CONFIG)
-    config.files = {path.name: (path.stat().st_size, _checksum(path)) for path in files}
+    config = replace(config, files={p.name: (p.stat().st_size, _checksum(p)) for p in files})
     (folder / CONFIG).write_text(json.dumps(asdict(config), indent=2) + "\n", encoding="utf-8")
 
 
@@ -96,30 +95,40 @@ def staged_folder(target: Path) -> Iterator[Path]:
         refuse_foreign_files(target)
         _swap(staging, target)
     except OSError as error:
-        raise BuildError(
-            f"cannot write {str(target)!r}: {error.strerror or error}; choose another place with -o"
-        ) from None
+        raise _cannot_write(target, error) from None
     finally:
         shutil.rmtree(staging, ignore_errors=True)
 
 
 def refuse_foreign_files(target: Path) -> None:
     """Replacing `target` may delete only what a build wrote."""
-    if not target.exists():
-        return
     remedy = "move it, or choose another place with -o"
-    if not target.is_dir():
-        raise BuildError(f"{str(target)!r} is a file, but an engine is a folder; {remedy}")
+    try:
+        if not target.exists():
+            return
+        found = {path.name for path in target.iterdir()}
+    except NotADirectoryError:
+        raise BuildError(
+            f"{str(target)!r} is a file, but an engine is a folder; {remedy}"
+        ) from None
+    except OSError as error:
+        raise _cannot_write(target, error) from None
     try:
         config = json.loads((target / CONFIG).read_bytes())
         ours = {CONFIG, *config["files"]} if "format_version" in config else set()
     except (OSError, ValueError, KeyError, TypeError):
         ours = set()
-    if foreign := sorted({path.name for path in target.iterdir()} - ours):
+    if foreign := sorted(found - ours):
         raise BuildError(
             f"{str(target)!r} holds {foreign[0]!r}, which is not part of an engine and would be "
             f"lost; {remedy}"
         )
+
+
+def _cannot_write(target: Path, error: OSError) -> BuildError:
+    return BuildError(
+        f"cannot write {str(target)!r}: {error.strerror or error}; choose another place with -o"
+    )
 
 
 def _swap(staging: Path, target: Path) -> None:

@@ -19,11 +19,8 @@ from ..format.cases import read_cases
 from ..graph.conversions import tensor_from_array
 from ..graph.files import read_graph
 from ..options import parse_shapes
-from ..runtime.assemble import device_name
+from ..runtime.assemble import device_name, runner_from_graph
 from ..runtime.engine import Engine
-from ..runtime.parts import parts_from_graph
-from ..runtime.runners.packed import PackedRunner
-from ..runtime.runners.whole import WholeRunner
 from ..runtime.verify import describe_sizes
 
 # Kernels compile in the first run, and a shape gets its CUDA graph in the second.
@@ -103,16 +100,17 @@ def _with_timed_steps(engine: Engine) -> tuple[Engine, Sequence[tuple[str, list[
     """A second engine on the same steps and weights, with no CUDA graph to hide them."""
     steps: list[tuple[str, list[float]]] = []
     graph, config, device = read_graph(engine.path / folder.GRAPH), engine.config, engine.device
-    parts = parts_from_graph(graph)
 
     def timed(step: Step) -> Step:
         steps.append((step.summary or step.label, times := []))
         run = _timed(step.run, engine.device, times)
         return replace(step, run=run, uncapturable="is being timed", fork=None)
 
-    programs = [Program([*map(timed, p.steps)], p.inputs, p.outputs) for p in engine.programs]
-    if parts is None:
-        runner = WholeRunner(graph, programs[0], config, device)
-    else:
-        runner = PackedRunner(parts, programs, config.limits, device)
+    programs = iter(engine.programs)
+
+    def load(*_: object) -> Program:
+        program = next(programs)
+        return Program([*map(timed, program.steps)], program.inputs, program.outputs)
+
+    runner = runner_from_graph(graph, config, device, load)
     return Engine(engine.path, config, device, runner, set()), steps

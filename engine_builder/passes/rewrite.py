@@ -13,6 +13,7 @@ from ..errors import BuildError
 from ..format.config import CheckRecord, EngineConfig, TensorInfo
 from ..format.dims import dim_text, is_known, symbols_in
 from ..format.dtypes import PRECISIONS
+from ..format.layout import BatchLayout
 from ..format.versions import installed_versions
 from ..graph.conversions import TORCH_FROM_NUMPY
 from ..graph.edit import copy_graph
@@ -25,7 +26,7 @@ from .packing.padding_input import find_padding
 from .precision import narrow, own_precision, widen_inside
 from .reshapes import collapse_layouts
 from .simplify import simplify
-from .value_checks import watch_computed_values
+from .watch_values import watch_computed_values
 
 logger = logging.getLogger("serrate")
 
@@ -50,7 +51,8 @@ def rewrite_source(source: Graph, options: BuildOptions) -> Rewritten:
     inputs, outputs = ([_info(t, dims) for t in side] for side in (graph.inputs, graph.outputs))
     rules = input_rules(graph)
     rules += [rule for rule in declared_rules(graph, declared) if rule not in rules]
-    limits = limits_from_graph(graph, rules, caps, options)
+    layout = BatchLayout(inputs, rules)
+    limits = limits_from_graph(graph, layout.roles, rules, caps, options)
     logger.info("fusing attention")
     fusion = fuse_attention(graph, limits)
     collapse_layouts(graph)
@@ -62,10 +64,10 @@ def rewrite_source(source: Graph, options: BuildOptions) -> Rewritten:
         limits.counts_packed_tokens = packing.removed and len(limits.token_dims) == 1
         notes.append(packing.note)
     independent = False
-    if jagged := describe_jagged(graph, rules):
+    if jagged := describe_jagged(layout):
         notes += jagged
         try:
-            require_independent_rows(graph, rules)
+            require_independent_rows(graph, layout)
             independent = True
             notes.append("jagged: rows are independent, so CUDA graphs go by row bucket")
         except Declined as reason:
@@ -89,15 +91,14 @@ def rewrite_source(source: Graph, options: BuildOptions) -> Rewritten:
     return Rewritten(graph, config, keeps)
 
 
-def set_precision(rewritten: Rewritten, precision: str, peaks: Mapping[str, float]) -> None:
-    config = rewritten.config
-    if precision == config.precision:
-        return
+def set_precision(rewritten: Rewritten, precision: str, peaks: Mapping[str, float]) -> list[str]:
+    """Converts the graph, and returns notes for the report."""
+    if precision == rewritten.config.precision:
+        return []
     logger.info("converting to %s", precision)
     widen_inside(rewritten.graph)
-    config.precision = precision
-    if precision != "fp32" and (scaled := narrow(rewritten.graph, PRECISIONS[precision], peaks)):
-        config.notes.append(f"precision: scaled {scaled} products that come near fp16's range")
+    scaled = precision != "fp32" and narrow(rewritten.graph, PRECISIONS[precision], peaks)
+    return [f"precision: scaled {scaled} products that come near fp16's range"] if scaled else []
 
 
 def _info(tensor: Tensor, dims: set[str]) -> TensorInfo:

@@ -12,9 +12,10 @@ from ..batching.validate import InputRules
 from ..errors import EngineError, InputError, SerrateError, first_line
 from ..exact_arithmetic import exact_arithmetic, needs_exact_arithmetic
 from ..format.config import EngineConfig
+from ..format.dims import Sizes
 from ..graph.conversions import array_from_tensor
-from .runners.packed import PackedRunner
-from .runners.whole import WholeRunner
+from .inputs import InputTensors
+from .runners.base import Runner
 from .transfers import Spare, deliver, to_device
 from .value_checks import ValueChecks
 
@@ -31,15 +32,15 @@ class Engine:
         path: Path,
         config: EngineConfig,
         device: torch.device,
-        runner: PackedRunner | WholeRunner,
+        runner: Runner,
         constant_outputs: set[str],
     ) -> None:
         self.path, self.config, self.device = path, config, device
-        self._runner: PackedRunner | WholeRunner | None = runner
+        self._runner: Runner | None = runner
         self._constant_outputs = constant_outputs
-        self._rules = InputRules(config)
+        self._tensors, self._rules = InputTensors(config.inputs), InputRules(config)
         self._spare: Spare = {}
-        self._last_sizes: tuple[list[torch.Size], Mapping[str, int]] | None = None
+        self._last_sizes: tuple[list[torch.Size], Sizes] | None = None
         self._lock = threading.Lock()
         self._finished = torch.Event(device) if device.type == "cuda" else None
 
@@ -51,9 +52,9 @@ class Engine:
         Raises `InputError` for invalid inputs, and the engine stays usable. `launched` is called,
         once or twice, when the device has been given the work and before the wait for its results.
         """
-        tensors = self._rules.tensors(inputs)
+        tensors = self._tensors(inputs)
         sizes = self._sizes(tensors)
-        checks = ValueChecks(self.config.value_rules, sizes, self._spare, launched)
+        checks = ValueChecks(self._rules.checks, sizes, self._spare, launched)
         checks.start(tensors)
         with self._lock:
             elsewhere = self._finished and torch.cuda.current_device() != self.device.index
@@ -76,9 +77,9 @@ class Engine:
 
         The count of tokens without padding, and indices that the model computes, wait for `run`.
         """
-        tensors = self._rules.tensors(inputs)
+        tensors = self._tensors(inputs)
         sizes = self._rules.sizes(tensors)
-        checks = ValueChecks(self.config.value_rules, sizes, self._spare)
+        checks = ValueChecks(self._rules.checks, sizes, self._spare)
         checks.start(tensors)
         checks.finish()
         return sizes
@@ -86,12 +87,12 @@ class Engine:
     @property
     def graph_count(self) -> int:
         """How many CUDA graphs the engine holds."""
-        return self._runner.graph_count if self._runner else 0
+        return len(self._runner.graphs or ()) if self._runner else 0
 
     @property
     def programs(self) -> list[Program]:
         """What it runs, in order: one program, or those before, on and after packed tokens."""
-        return self._runner.programs if self._runner else []
+        return list(self._runner.programs.values()) if self._runner else []
 
     def slow_steps(self) -> list[str]:
         """The steps that a CUDA graph cannot hold, each with the reason."""
@@ -111,15 +112,13 @@ class Engine:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _sizes(self, tensors: Tensors) -> Mapping[str, int]:
+    def _sizes(self, tensors: Tensors) -> Sizes:
         shapes, last = [tensor.shape for tensor in tensors.values()], self._last_sizes
         if last is None or last[0] != shapes:
             last = self._last_sizes = shapes, self._rules.sizes(tensors)
         return last[1]
 
-    def _forward(
-        self, tensors: Tensors, sizes: Mapping[str, int], checks: ValueChecks
-    ) -> list[torch.Tensor]:
+    def _forward(self, tensors: Tensors, sizes: Sizes, checks: ValueChecks) -> list[torch.Tensor]:
         if self._runner is None:
             raise EngineError(f"the engine {str(self.path)!r} is closed; load it again")
         if self._finished is not None:

@@ -19,6 +19,9 @@ from ..graph.walk import (
     unique,
 )
 
+# The name of the program that does the work: the packed core, or else the whole graph.
+MAIN = "main"
+
 
 @dataclass
 class Parts:
@@ -85,6 +88,12 @@ def parts_from_graph(graph: Graph) -> Parts | None:
         batch=spans.attrs["batch"],
         length=spans.attrs["length"],
     )
+
+
+def main_part(graph: Graph, limits: Limits) -> tuple[Graph, dict[str, Range]]:
+    """What a backend compiles, with the ranges of its dimensions."""
+    parts = parts_from_graph(graph)
+    return (graph, limits.dims) if parts is None else (parts.core, parts.core_ranges(limits))
 
 
 def _nodes(graph: Graph, op: str) -> list[Node]:

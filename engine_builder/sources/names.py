@@ -26,6 +26,11 @@ def is_text_model(model: str | PathLike[str]) -> bool:
 
 def refuse_wrong_path(model: str | PathLike[str]) -> None:
     """Say what to give instead of a path that is missing, or a folder that holds no text model."""
+    if not isinstance(model, str | PathLike):
+        raise BuildError(
+            f"the model is a {type(model).__name__} but must be a path or a hub name; "
+            "write it to a file with torch.onnx.export or onnx.save"
+        )
     if is_text_model(model):
         return
     model = os.fspath(model)
@@ -58,10 +63,12 @@ def refuse_onnx_folder(model: str) -> None:
         )
 
 
-def default_target(model: str) -> Path:
-    """Beside a folder, or in the working directory for a hub name."""
+def default_target(model: str | PathLike[str]) -> Path:
+    """Beside a file or a folder, or in the working directory for a hub name."""
+    if not is_text_model(model):
+        return Path(model).with_suffix(".engine")
     if not os.path.isdir(model):
-        return Path(model.partition("/")[2] + ".engine")
+        return Path(os.fspath(model).partition("/")[2] + ".engine")
     path = Path(model)
     if path.name in ("", ".."):
         path = path.resolve()

@@ -31,7 +31,7 @@ from .fusion.formulas import Formula
 from .fusion.fuse import fuse_graph
 from .fusion.nodes import Linear, Target, plan_of, target_of
 from .fusion.row_kernels import may_be_column_major, with_column_major
-from .linear.dense import LinearSteps
+from .linear.steps import LinearSteps
 from .operators import arithmetic, matmul_conv, movement  # noqa: F401 (they fill the table)
 from .operators.table import OPERATORS, function_from_node, given_inputs
 from .weights import Weights, view_of
@@ -137,17 +137,19 @@ class _Lowering:
 
     def _fused_step(self, node: Node, plan: Linear | Formula) -> Step:
         if isinstance(plan, Linear):
-            run = self._linears.run(plan)
+            run, choices = self._linears.lower(plan)
         else:
             # Triton is needed on a GPU only.
             from .fusion.row_kernels import rows_run
 
-            run = rows_run(plan, self._weights, self._target == "hopper")
+            run, choices = rows_run(plan, self._weights, self._target == "hopper"), []
             if turned := [i for i, (t, _) in enumerate(plan.operands) if may_be_column_major(t)]:
                 run = with_column_major(node, run, rows_run(plan, self._weights, False, turned))
         read = [self._on_device(tensor) for tensor in variables(node.inputs)]
         slow = isinstance(plan, Linear) and plan.slow_to_launch
-        return Step(describe(node), read, names(node.outputs), run, slow_to_launch=slow)
+        return Step(
+            describe(node), read, names(node.outputs), run, slow_to_launch=slow, choices=choices
+        )
 
     def _plugin_step(self, node: Node) -> Step:
         sizes = size_positions(node)

@@ -1,60 +1,58 @@
-"""Which TensorRT and GPU this is, and whether they work together."""
+"""The tensorrt backend: plans that are compiled at the build, and stored in the engine."""
 
-from functools import cache
+import logging
+from collections.abc import Iterator
+from pathlib import Path
 
 import torch
 
-from ...errors import BackendError
-from ...format.config import Platform
-from .library import (
-    complaint,
-    create,
-    current_gpu,
-    flavour,
-    forget_complaints,
-    gpu_at,
-    is_rtx,
-    library,
-)
+from ...format.config import Platform, Ranges
+from ...graph.walk import Graph, present
+from ..base import Backend
+from ..program import Program
+from ..pytorch.backend import TORCH
+from ..segments import describe_segment
+from .compile import compile_plans
+from .load import program_from_plans
+from .manifest import read_manifest
+from .platform import current_platform, require_usable
 
-NO_GPU = "no GPU"
+logger = logging.getLogger("serrate")
 
 
-def current_platform() -> Platform:
-    trt = library()
-    return Platform(flavour(trt), trt.__version__, str(current_gpu() or NO_GPU))
+class TensorRTBackend(Backend):
+    name, devices = "tensorrt", ("cuda",)
+
+    @property
+    def around(self) -> Backend:
+        return TORCH
+
+    def require_available(self) -> None:
+        current_platform()
+        # TensorRT-RTX compiles without a GPU.
+        if torch.cuda.is_available():
+            require_usable()
+
+    def platform(self) -> Platform:
+        return current_platform()
+
+    def compile(
+        self, graph: Graph, ranges: Ranges, folder: Path, workspace_bytes: int | None
+    ) -> list[str]:
+        logger.info("compiling TensorRT plans")
+        return compile_plans(graph, ranges, folder, workspace_bytes)
+
+    def load(self, graph: Graph, ranges: Ranges, folder: Path, device: torch.device) -> Program:
+        return program_from_plans(graph, ranges, folder, device)
+
+    def describe(self, graph: Graph, folder: Path) -> Iterator[str]:
+        by_output = {present(node.outputs)[0].name: node for node in graph.nodes}
+        for step in read_manifest(folder):
+            if step.kind == "plan":
+                inside = f", with {', '.join(step.plugins)} inside" if step.plugins else ""
+                yield f"tensorrt: {step.file}, {step.size:,} bytes{inside}"
+            else:
+                yield describe_segment(step.kind, [by_output[name] for name in step.nodes])
 
 
-def require_usable() -> None:
-    """Raise `BackendError` unless this TensorRT can run plans on the current GPU."""
-    trt = library()
-    if not torch.cuda.is_available():
-        raise BackendError(
-            f"{flavour(trt)} needs a CUDA GPU to run, and PyTorch finds none; use a machine that "
-            "has one, or --backend onnxruntime"
-        )
-    _probe(torch.cuda.current_device())
-
-
-@cache
-def _probe(index: int) -> None:
-    """TensorRT-RTX 1.4 runs on GPUs that it does not list and 1.7 does not, so try a plan."""
-    from .builder import Settings, probe_plan
-
-    trt, gpu = library(), gpu_at(index)
-    runtime = create(trt, "Runtime")
-    if not is_rtx(trt):
-        return
-    forget_complaints()
-    try:
-        engine = runtime.deserialize_cuda_engine(probe_plan(Settings(trt, gpu)))
-        strategy = trt.ExecutionContextAllocationStrategy.USER_MANAGED
-        reason = None if engine and engine.create_execution_context(strategy) else complaint()
-    except BackendError as error:
-        reason = str(error)
-    if reason:
-        raise BackendError(
-            f"{flavour(trt)} {trt.__version__} does not run on {gpu} with a driver for CUDA "
-            f"{gpu.driver // 1000}.{gpu.driver % 1000 // 10}: {reason}; install "
-            "'serrate[tensorrt]' in its place, or use --backend torch"
-        )
+TENSORRT = TensorRTBackend()

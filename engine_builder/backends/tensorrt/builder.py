@@ -12,6 +12,7 @@ from typing import Any
 from ....plugins.adapters.tensorrt import take_plugin_error
 from ....plugins.adapters.tensorrt_values import TensorRT
 from ...errors import BackendError, first_line
+from ...format.config import Ranges
 from ...graph.files import write_graph
 from ...graph.walk import Graph, describe
 from .cache import CacheFile
@@ -25,7 +26,7 @@ from .library import (
     shared_logger,
     shortened,
 )
-from .profiles import Ranges, corner_shapes
+from .profiles import corner_shapes
 
 _PROGRESS_SECONDS = 5
 

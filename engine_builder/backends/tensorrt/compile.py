@@ -7,6 +7,7 @@ from pathlib import Path
 from ....plugins.adapters.tensorrt_plugin import has_plugin_layers
 from ...analysis.host_tensors import host_tensors
 from ...errors import BackendError
+from ...format.config import Ranges
 from ...format.dims import dim_text
 from ...graph.packed_weights import has_sparse_weights
 from ...graph.plugin_nodes import op_of
@@ -18,7 +19,7 @@ from .library import current_gpu, flavour, is_rtx, library
 from .manifest import StepRecord, write_manifest
 from .placement import Placement, place_nodes
 from .plan_set import BuiltPlan, PlanSet
-from .profiles import Ranges, fits_profile, profiles_from_ranges
+from .profiles import fits_profile, profiles_from_ranges
 
 
 def compile_plans(
@@ -30,7 +31,8 @@ def compile_plans(
     if settings.gpu is None and not is_rtx(trt):
         raise BackendError(
             "TensorRT builds on the GPU that will run the engine, and PyTorch finds none; build "
-            "there, or install 'serrate[tensorrt-rtx]', which builds without one"
+            "there, or use TensorRT-RTX, which builds without one: run "
+            "pip install '.[tensorrt-rtx]' in Serrate's folder"
         )
     placement = place_nodes(graph, ranges, has_plugin_layers(trt))
     plans = PlanSet(folder, settings, profiles_from_ranges(ranges, is_rtx(trt)))

@@ -26,7 +26,6 @@ from ...graph.files import write_graph
 from ...graph.plugin_nodes import op_of, size_positions
 from ...graph.shape_inference import annotate_shapes
 from ...graph.walk import SHAPE_READERS, Graph, Node, Tensor, describe, is_constant
-from ...sources.onnx_file import read_source
 
 
 def plugin_fields(node: Node) -> dict[str, Field]:
@@ -98,6 +97,9 @@ def prepare_onnx(model: str | PathLike[str], output: str | PathLike[str]) -> Pat
 
     Large weights go to `<output>.data`. TensorRT need not be installed. Raises `BuildError`.
     """
+    # Here, so that loading an engine imports nothing that reads a model.
+    from ...sources.onnx_file import read_source
+
     model, output = Path(model), Path(output)
     if output.exists() and model.exists() and output.samefile(model):
         raise BuildError(f"{str(output)!r} is the model itself, which would be lost; name another")

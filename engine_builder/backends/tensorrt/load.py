@@ -7,18 +7,18 @@ import torch
 
 from ....plugins import OPS
 from ...errors import EngineError
+from ...format.config import Ranges
 from ...format.dims import parse_dim
 from ...graph.edit import Editor, graph_from_nodes
 from ...graph.walk import Graph, Node, describe, names, present
 from .. import pytorch
 from ..program import Program, Step
-from .backend import current_platform, require_usable
 from .cache import CacheFile
 from .enqueue_step import enqueue_step
 from .library import complaint, create, forget_complaints, library
 from .manifest import MANIFEST, StepRecord, read_manifest
 from .plan_step import ContextFactory, Plan
-from .profiles import Ranges
+from .platform import current_platform, require_usable
 
 _REMEDY = "copy or build the engine again"
 
@@ -82,4 +82,4 @@ def _torch_step(nodes: list[Node], record: StepRecord, like: Graph, device: torc
     program = pytorch.program_from_graph(part, device, whole=False)
     slow = next((step for step in program.steps if step.uncapturable), None)
     label, reason = (slow.label, slow.uncapturable) if slow else (describe(nodes[-1]), None)
-    return Step(label, record.inputs, record.outputs, program, reason)
+    return Step(label, record.inputs, record.outputs, program, reason, choices=program.choices)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ....plugins.op import Op
+from ...format.config import Ranges
 from ...format.dims import Dim, is_known
 from ...format.dtypes import BOOL, FLOATS, INT32, INT64
 from ...graph.control_flow import is_control
@@ -12,7 +13,7 @@ from ...graph.edit import Editor, copy_graph
 from ...graph.plugin_nodes import op_of, size_positions
 from ...graph.shape_inference import Inference
 from ...graph.walk import RESHAPES, SHAPE_READERS, Graph, Node, is_constant, present, producer
-from .profiles import Ranges, fits_profile
+from .profiles import fits_profile
 
 MAX_RANK = 8
 COMPUTED = (*FLOATS, INT32, INT64, BOOL)

@@ -14,6 +14,7 @@ import torch
 
 from ...analysis.host_tensors import host_tensors
 from ...errors import BackendError
+from ...format.config import Ranges
 from ...format.dtypes import BOOL
 from ...graph.edit import copy_graph, graph_from_nodes
 from ...graph.walk import ELEMENTWISE, RESHAPES, SHAPE_READERS, Graph, free_inputs, names, present
@@ -22,7 +23,6 @@ from .builder import BuildFailed, NodesRefused, Settings, write_plan
 from .layers import make_plugin_layers
 from .library import is_rtx
 from .placement import BYTES, COMPUTED
-from .profiles import Ranges
 from .rtx_rewrites import split_fp32_products, stack_products
 
 _MOST_THREADS = 8

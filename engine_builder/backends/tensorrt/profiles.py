@@ -1,13 +1,11 @@
 """Optimisation profiles, from the tensors' shape expressions at the engine's limits."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-from ...format.config import Range
+from ...format.config import Range, Ranges
 from ...format.dims import Dim, is_known, shape_at, size_of, symbols_in
 from ...format.markers import TOKENS
-
-Ranges = Mapping[str, Range]
 
 # Full TensorRT picks kernels for a profile's usual shape alone, and those for thousands of rows
 # leave most of a GPU idle on one short request. These are that request's usual and largest sizes.

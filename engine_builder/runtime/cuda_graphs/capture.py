@@ -2,14 +2,14 @@
 
 import gc
 import weakref
-from collections.abc import Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import ClassVar
 
 import torch
 
-from ...backends.program import Program
+from ...backends.program import Program, Tensors
+from ...format.dims import Sizes
 
 # PyTorch hands out its streams in a ring of this many.
 _STREAMS = 32
@@ -20,10 +20,11 @@ class Captured:
     graph: torch.cuda.CUDAGraph
     # Kept because the graph uses its weights and state.
     program: Program
-    inputs: Sequence[torch.Tensor]
-    outputs: Sequence[torch.Tensor]
+    bucket: Sizes
+    inputs: Tensors
+    outputs: Tensors
 
-    def replay(self) -> Sequence[torch.Tensor]:
+    def replay(self) -> Tensors:
         """The outputs hold until any graph of the same pool is replayed."""
         self.graph.replay()
         return self.outputs
@@ -42,7 +43,7 @@ class GraphPool:
         self._handle = torch.cuda.graph_pool_handle()
         self._living.add(self)
 
-    def capture(self, program: Program, inputs: Sequence[torch.Tensor]) -> Captured:
+    def capture(self, program: Program, bucket: Sizes, inputs: Tensors) -> Captured:
         """Keep one capture alive for as long as the pool is used."""
         program = program.fork()
         # On the caller's stream, so that the capture's cuBLAS workspace is made inside the pool,
@@ -61,7 +62,7 @@ class GraphPool:
         finally:
             if collecting:
                 gc.enable()
-        return Captured(graph, program, inputs, [_unowned(output) for output in outputs])
+        return Captured(graph, program, bucket, inputs, [_unowned(output) for output in outputs])
 
 
 def _unowned(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,49 +1,40 @@
 """Runs an encoder whose core works on packed tokens: pack, run the core, unpack."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 
 from ...backends.program import Program
-from ...batching.validate import check_token_count
-from ...format.config import Limits
-from ...format.dims import parse_dim, size_of
+from ...format.dims import Sizes, parse_dim, size_of
+from ...format.layout import BatchLayout
 from ...format.markers import OFFSETS, TOKENS
 from ...graph.walk import names
-from ..parts import Parts
+from ..parts import MAIN, Parts
 from ..value_checks import ValueChecks
-from .packers import ExactSizes
+from .base import Runner, Values, can_capture
+from .packers import BufferPacker, HostPacker
 
 
-class PackedRunner:
+class PackedRunner(Runner):
     def __init__(
-        self, parts: Parts, programs: Sequence[Program], limits: Limits, device: torch.device
+        self, parts: Parts, programs: dict[str, Program], layout: BatchLayout, device: torch.device
     ) -> None:
-        self.programs = list(programs)
-        self._before, self._core, self._after = programs
-        self._limits = limits
+        self.programs, self._layout = programs, layout
+        self._before, core, self._after = programs["before"], programs[MAIN], programs["after"]
         self._packed, self._unpacked = parts.packed, parts.unpacked
         self._early, self._late = names(parts.before.outputs), names(parts.after.outputs)
         self._keep, self._from_start = parts.keep, parts.mode == "from_start"
         self._dims = (parse_dim(parts.batch), parse_dim(parts.length))
-        self._last: tuple[Mapping[str, int], tuple[int, int]] = {}, (0, 0)
-        ranges = parts.core_ranges(limits)
+        self._last: tuple[Sizes, tuple[int, int]] = {}, (0, 0)
+        ranges = parts.core_ranges(layout.limits)
         tokens, sequences = ranges[TOKENS.name].max, ranges[OFFSETS.name].max - 1
-        self._sizes: Any = ExactSizes(parts.core, self._core, device)
-        if device.type == "cuda" and self._core.uncapturable is None:
-            # Triton is needed on a GPU only.
-            from ..cuda_graphs.token_buckets import Buckets
+        if can_capture(core, device):
+            self._packer = BufferPacker(parts.core, core, tokens, sequences, device)
+        else:
+            self._packer = HostPacker(parts.core, core, device)
+        self.graphs = self._packer.graphs
 
-            self._sizes = Buckets(parts.core, self._core, tokens, sequences, device)
-
-    @property
-    def graph_count(self) -> int:
-        return len(self._sizes)
-
-    def __call__(
-        self, inputs: dict[str, torch.Tensor], sizes: Mapping[str, int], checks: ValueChecks
-    ) -> dict[str, torch.Tensor]:
+    def __call__(self, inputs: Values, sizes: Sizes, checks: ValueChecks) -> Values:
         values = inputs | _run(self._before, inputs, self._early)
         checks.start(values)
         if sizes is not self._last[0]:
@@ -51,9 +42,9 @@ class PackedRunner:
         batch, length = self._last[1]
         rows = [values[name] for name in self._packed]
         keep = None if self._keep is None else values[self._keep]
-        packed = self._sizes.pack(rows, keep, self._from_start, (batch, length))
-        check_token_count(self._limits, packed.tokens, "padding at the ends of rows not counted")
-        for name, result in zip(self._unpacked, self._sizes.run(packed), strict=True):
+        packed = self._packer.pack(rows, keep, self._from_start, (batch, length))
+        self._layout.check_tokens(packed.tokens, "padding at the ends of rows not counted")
+        for name, result in zip(self._unpacked, self._packer.run(packed), strict=True):
             features = result.shape[1:]
             if packed.places is not None:
                 padded = result.new_zeros(batch * length, *features)
@@ -65,8 +56,6 @@ class PackedRunner:
         return values | _run(self._after, values, self._late) if self._after.steps else values
 
 
-def _run(
-    program: Program, values: Mapping[str, torch.Tensor], made: Sequence[str]
-) -> dict[str, torch.Tensor]:
+def _run(program: Program, values: Values, made: Sequence[str]) -> Values:
     outputs = program(*[values[name] for name in program.inputs])
     return dict(zip(made, outputs, strict=True))

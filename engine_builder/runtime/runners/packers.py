@@ -1,13 +1,16 @@
-"""Which stretch of each padded row is worth computing, and a packed core that has no graphs."""
+"""Packs the stretch of each padded row that is worth computing, and runs the core on it."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from ...backends.program import Program
+from ...backends.program import Program, Tensors
+from ...format.layout import row_ends
+from ...graph.conversions import TORCH_FROM_NUMPY
 from ...graph.walk import Graph
+from ..cuda_graphs.buckets import TokenBuckets
+from ..cuda_graphs.cache import GraphCache
 from ..transfers import to_device
 
 # On a GPU, computing this many padded tokens is quicker than reading their count back.
@@ -20,7 +23,7 @@ class Packed(NamedTuple):
     # Begins with each packed token's place among the padded ones. None if none is left out.
     places: torch.Tensor | None
     # The core's inputs, unless they are in buffers that it knows.
-    inputs: Sequence[torch.Tensor]
+    inputs: Tensors
 
 
 def spans_from_mask(keep: np.ndarray, from_start: bool) -> tuple[np.ndarray, np.ndarray]:
@@ -31,7 +34,7 @@ def spans_from_mask(keep: np.ndarray, from_start: bool) -> tuple[np.ndarray, np.
     batch, length = keep.shape
     rows, first = np.arange(batch), keep.argmax(1)
     # A row with nothing kept gets its first token, so no batch is empty.
-    end = np.where(keep[rows, first], length - keep[:, ::-1].argmax(1), 1)
+    end = np.where(keep[rows, first], row_ends(keep), 1)
     first = np.zeros_like(first) if from_start else first
     offsets = np.zeros(batch + 1, np.int32)
     np.cumsum(end - first, out=offsets[1:])
@@ -39,19 +42,18 @@ def spans_from_mask(keep: np.ndarray, from_start: bool) -> tuple[np.ndarray, np.
     return offsets, places + np.arange(len(places))
 
 
-class ExactSizes:
-    """Stands in for `Buckets` on the CPU, or where a CUDA graph cannot hold the core."""
+class HostPacker:
+    """For the CPU, or where a CUDA graph cannot hold the core."""
+
+    graphs = None
 
     def __init__(self, core: Graph, program: Program, device: torch.device) -> None:
         self._features = [tensor.shape[1:] for tensor in core.inputs[1:]]
         self._program, self._device = program, device
 
-    def __len__(self) -> int:
-        return 0
-
     def pack(
         self,
-        rows: Sequence[torch.Tensor],
+        rows: Tensors,
         keep: torch.Tensor | None,
         from_start: bool,
         shape: tuple[int, int],
@@ -69,3 +71,76 @@ class ExactSizes:
 
     def run(self, packed: Packed) -> list[torch.Tensor]:
         return self._program(*packed.inputs)
+
+
+class BufferPacker:
+    """Packs on the GPU, into the buffers that all of the core's CUDA graphs read."""
+
+    def __init__(
+        self, core: Graph, program: Program, tokens: int, sequences: int, device: torch.device
+    ) -> None:
+        # Triton is needed on a GPU only.
+        from .spans_kernel import launch_spans
+
+        self._program, self._most, self._launch_spans = program, tokens, launch_spans
+        # Rows past a batch's end keep older values, which no real row ever reads.
+        self._rows = [
+            torch.zeros(tokens, *t.shape[1:], dtype=TORCH_FROM_NUMPY[t.dtype], device=device)
+            for t in core.inputs[1:]
+        ]
+        self._offsets = torch.zeros(sequences + 1, dtype=torch.int32, device=device)
+        self._places = torch.zeros(tokens, dtype=torch.int64, device=device)
+        self._ends = torch.zeros(2 * sequences, dtype=torch.int32, device=device)
+        # The batch and length of whole rows, while `_offsets` describes those.
+        self._whole: tuple[int, int] | None = None
+        # The buffers in the padded tensors' shapes, at that size.
+        self._views: list[torch.Tensor] = []
+        most = {"tokens": tokens, "sequences": sequences}
+        self._rule = TokenBuckets(core, program, [self._offsets, *self._rows], most)
+        self.graphs = GraphCache(program, self._rule, device)
+        one = torch.ones(1, 1, dtype=torch.bool, device=device)
+        launch_spans(self._places[:1], self._offsets, self._ends, one, False)
+
+    def pack(
+        self,
+        rows: Tensors,
+        keep: torch.Tensor | None,
+        from_start: bool,
+        shape: tuple[int, int],
+    ) -> Packed:
+        """Fills the buffers, unless they have no room. The tokens are counted either way."""
+        batch, padded = shape[0], shape[0] * shape[1]
+        room = min(padded, self._most)
+        if keep is None or padded <= min(NOT_WORTH_TRIMMING, room):
+            if room == padded:
+                self._copy_whole_rows(rows, shape)
+            return Packed(batch, padded, None, ())
+        self._whole, places = None, self._places[:room]
+        self._launch_spans(places, self._offsets, self._ends, keep.contiguous(), from_start)
+        for source, target in zip(rows, self._rows, strict=True):
+            flat = source.reshape(padded, *target.shape[1:])
+            torch.index_select(flat, 0, places, out=target[:room])
+        # Last, because the GPU idles from this read until the core is launched.
+        tokens = int(self._offsets[-1])
+        return Packed(batch, tokens, None if tokens == padded else places, ())
+
+    def run(self, packed: Packed) -> Tensors:
+        """The outputs for the packed tokens. They hold until the next run."""
+        tokens = packed.tokens
+        sizes = {"tokens": tokens, "sequences": packed.sequences}
+        if (captured := self.graphs.find(sizes)) is None:
+            return self._program(*self._rule.inputs(sizes, ()))
+        results = captured.replay()
+        return results if tokens == captured.bucket["tokens"] else [r[:tokens] for r in results]
+
+    def _copy_whole_rows(self, rows: Tensors, shape: tuple[int, int]) -> None:
+        if self._whole != shape:
+            batch, length = shape
+            ends = np.minimum(np.arange(len(self._offsets), dtype=np.int32), batch) * length
+            # CUDA has read pageable memory by the time the call returns.
+            self._offsets.copy_(torch.from_numpy(ends), non_blocking=True)
+            pairs = zip(rows, self._rows, strict=True)
+            self._views = [target[: batch * length].view(source.shape) for source, target in pairs]
+            self._whole = shape
+        for source, target in zip(rows, self._views, strict=True):
+            target.copy_(source)

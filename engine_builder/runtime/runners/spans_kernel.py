@@ -1,4 +1,4 @@
-"""Finds on the GPU what `spans.py` finds on the host, so that packing waits for no read-back."""
+"""Finds on the GPU what `spans_from_mask` finds on the host, so that packing need not wait."""
 # pyright: reportArgumentType=false, reportCallIssue=false, reportIndexIssue=false
 # pyright: reportAssignmentType=false, reportGeneralTypeIssues=false
 # pyright: reportAttributeAccessIssue=false

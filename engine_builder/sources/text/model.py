@@ -1,11 +1,17 @@
 """Loads a text model with sentence-transformers, and says what its engine must know of it."""
 
+import logging
 import os
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import sentence_transformers
 import torch
 from sentence_transformers.sentence_transformer.modules import Normalize, Pooling
+from transformers.utils import logging as theirs
 
 from ...errors import BuildError, first_line
 from ...format.config import TextConfig
@@ -16,6 +22,23 @@ from .vetting import Description
 _LONGEST_UNASKED = 8192
 # A tokenizer with no limit states a huge one.
 _NO_LIMIT = 10**8
+
+logger = logging.getLogger("serrate")
+
+
+@dataclass(frozen=True)
+class TextModel:
+    name: str
+    # A `SentenceTransformer` or a `CrossEncoder`.
+    loaded: Any
+    config: TextConfig
+
+    def summary(self) -> str:
+        text, modules = self.config, " + ".join(type(module).__name__ for module in self.loaded)
+        named = [name + " (default)" * (name == text.default_prompt) for name in text.prompts]
+        used = [label for label, prompt in zip(named, text.prompts.values(), strict=True) if prompt]
+        prompts = f"; prompts {', '.join(used)}" if used else ""
+        return f"text: {modules}, for {text.route}; at most {text.max_length} tokens{prompts}"
 
 
 def load_model(name: str, description: Description, pooling: str | None) -> Any:
@@ -116,3 +139,18 @@ def _max_length(name: str, model: Any, options: BuildOptions) -> int:
             f"ask for at most {own}, or save the model with a larger max_seq_length"
         )
     return options.max_seq_len
+
+
+@contextmanager
+def libraries_quiet() -> Iterator[None]:
+    """The exporter's warnings are for its developers. `--verbose` shows them."""
+    with ExitStack() as stack:
+        if not logger.isEnabledFor(logging.DEBUG):
+            stack.enter_context(warnings.catch_warnings(action="ignore"))
+            for each in map(logging.getLogger, ("torch.onnx", "onnxscript", "onnx_ir")):
+                stack.callback(each.setLevel, each.level)
+                each.setLevel(logging.ERROR)
+            if theirs.is_progress_bar_enabled():
+                theirs.disable_progress_bar()
+                stack.callback(theirs.enable_progress_bar)
+        yield

@@ -11,6 +11,7 @@ import onnx
 import torch
 
 from ....plugins import OPS
+from ....plugins.compat import script_inline_calls, script_type
 from ....plugins.op import NAMESPACE
 from ...errors import BuildError, InvalidInputs
 from ...graph.conversions import onnx_from_numpy
@@ -71,7 +72,7 @@ def _settle_arguments(forward: Any, module: SavedModule) -> dict[str, Any]:
         for value, parameter in pairs[1:]:
             if parameter.name not in module.samples:
                 value.replaceAllUsesWith(graph.insertConstant(parameter.default_value))
-            if isinstance(parameter.type, torch._C.OptionalType):
+            if isinstance(parameter.type, script_type("Optional")):
                 value.setType(kind := parameter.type.getElementType())
                 if arguments[parameter.name] is None:
                     # The exporter takes no None, and nothing reads this any more.
@@ -81,7 +82,7 @@ def _settle_arguments(forward: Any, module: SavedModule) -> dict[str, Any]:
 
 def _spell_out_writes(graph: Any) -> None:
     """`op(out, ...)` becomes `out.copy_(_op(out, ...))`, a write that the exporter follows."""
-    torch._C._jit_pass_inline(graph)
+    script_inline_calls(graph)
     for node in list(_nodes(graph)):
         namespace, name = node.kind().split("::")
         if namespace != NAMESPACE or name not in OPS or not OPS[name].mutates:
@@ -113,7 +114,7 @@ def _return_dict_as_tuple(graph: Any) -> None:
     if made.kind() == "prim::DictConstruct" and len(made.output().uses()) == 1:
         values = list(made.inputs())[1::2]
         packed = graph.appendNode(graph.create("prim::TupleConstruct", values)).output()
-        packed.setType(torch._C.TupleType([value.type() for value in values]))
+        packed.setType(script_type("Tuple")([value.type() for value in values]))
         made.output().replaceAllUsesWith(packed)
         made.destroy()
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ....plugins.compat import script_has_forward
 from ...batching.draw import Inputs
 from ...errors import BuildError, InvalidInputs
 from ...exact_arithmetic import exact_arithmetic
@@ -56,7 +57,7 @@ def load_module(path: Path) -> Any:
             module = torch.jit.load(str(path), map_location="cpu").eval()
     except (RuntimeError, ValueError) as error:
         raise BuildError(f"cannot load {str(path)!r}: {cause_of(error)}") from None
-    if not module._c._has_method("forward"):
+    if not script_has_forward(module):
         raise BuildError(f"{str(path)!r} has no forward method; save a module that has one")
     return module
 

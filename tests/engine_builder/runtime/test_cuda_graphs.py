@@ -8,7 +8,7 @@ from support.graphs.small import hugging_face, padded_batch, unmasked_error, wri
 from support.models.text import tiny_model, tiny_onnx
 
 from serrate.engine_builder import InputError, build_engine, load_engine
-from serrate.engine_builder.runtime.runners.whole import MOST_GRAPHS
+from serrate.engine_builder.runtime.cuda_graphs.buckets import MOST_GRAPHS
 
 pytestmark = pytest.mark.gpu
 OUTPUT = "last_hidden_state"

@@ -14,6 +14,10 @@ from support.models.jagged import (
 )
 
 from serrate.engine_builder import build_engine, load_engine
+from serrate.engine_builder.format.folder import GRAPH
+from serrate.engine_builder.format.layout import BatchLayout
+from serrate.engine_builder.graph.files import read_graph
+from serrate.engine_builder.runtime.cuda_graphs.buckets import RowBuckets
 
 IDS, OFFSETS = np.array([3, 1, 4, 1, 5]), offsets_of([2, 0, 3])
 
@@ -88,11 +92,11 @@ def test_one_graph_serves_a_bucket_of_both_inputs(path):
 
 def test_only_a_slightly_larger_bucket_stands_in(path):
     engine = load_engine(path)
-    rows = engine._runner._rows
+    rows = RowBuckets(read_graph(path / GRAPH), BatchLayout.of(engine.config), 0, False, None)
 
     def bucket(left, right, sequences):
         lengths = ([total] + [0] * (sequences - 1) for total in (left, right))
-        return rows.bucket(engine.validate(two_sides_inputs(*lengths)), coarse=False)
+        return rows.bucket(engine.validate(two_sides_inputs(*lengths)))
 
     wanted, near, nearest = bucket(512, 512, 8), bucket(640, 640, 8), bucket(640, 512, 16)
     unfit = [bucket(896, 384, 8), bucket(768, 640, 8), bucket(512, 512, 32)]

@@ -5,7 +5,7 @@ from hypothesis.extra.numpy import array_shapes, arrays
 from support.kernels import op_worker
 from support.kernels.spans import spans_on
 
-from serrate.engine_builder.runtime.cuda_graphs.token_buckets import ladder
+from serrate.engine_builder.runtime.cuda_graphs.buckets import ladder
 from serrate.engine_builder.runtime.runners.packers import spans_from_mask
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import torch
 
+from serrate.engine_builder.backends.program import choice_notes
 from serrate.engine_builder.backends.pytorch.fusion import row_kernels as rows
 from serrate.engine_builder.backends.pytorch.linear import sparse as sparse_linears
 from serrate.engine_builder.backends.pytorch.linear import sparse_timing
@@ -15,15 +16,16 @@ from serrate.engine_builder.backends.pytorch.lowering import program_for_target
 from serrate.engine_builder.exact_arithmetic import exact_arithmetic
 from serrate.engine_builder.format.dims import symbol
 from serrate.engine_builder.graph.files import graph_from_model
+from serrate.engine_builder.graph.packed_weights import SparseConstant
 from serrate.engine_builder.graph.shape_inference import annotate_shapes
 
 WIDTH, HIDDEN = 64, 96
 _TEXT = f"""<ir_version: 10, opset_import: ["" : 18]>
 g (float16[1, n, {WIDTH}] x) => (float16[] y) {{
-    a = MatMul(x, "gate:2of4")  b = MatMul(x, "up:2of4")  biased = Add(b, bias)
+    a = MatMul(x, gate)  b = MatMul(x, up)  biased = Add(b, bias)
     r = Relu(a)  h = Mul(r, biased)
-    d = MatMul(h, "down:2of4")  s = Add(d, x)
-    o = MatMul(s, "out:2of4")  y = Identity(o)
+    d = MatMul(h, down)  s = Add(d, x)
+    o = MatMul(s, out)  y = Identity(o)
 }}"""
 
 
@@ -33,7 +35,7 @@ def _block():
     weights = {}
     for name, shape in {**shapes, "out": (WIDTH, WIDTH)}.items():
         weight = (torch.randn(shape, generator=generator) / 6).half()
-        weights[f"{name}:2of4"] = torch.ops.tensorrt_llm.sparse_prune(weight).T
+        weights[name] = torch.ops.tensorrt_llm.sparse_prune(weight).T
     weights["bias"] = torch.randn(HIDDEN, generator=generator).half()
     model = onnx.parser.parse_model(_TEXT)
     for name, weight in weights.items():
@@ -41,6 +43,9 @@ def _block():
         model.graph.initializer.append(onnx.numpy_helper.from_array(values, name))
     graph = graph_from_model(model, None)
     graph.inputs[0].shape[1] = symbol("n")
+    for node in (node for node in graph.nodes if node.op == "MatMul"):
+        weight = node.inputs[1]
+        node.inputs[1] = SparseConstant(weight.name, weight.values, weight.name)
     annotate_shapes(graph)
 
     def plain(x):
@@ -67,7 +72,7 @@ def forced_sparse(device, row_counts):
     In the interpreter a dense product with cuSPARSELt's layout stands in for it. That tests the
     kernels around it; only a GPU tests the library.
     """
-    (graph, plain), notes, results = _block(), [], []
+    (graph, plain), results = _block(), []
     library = torch._cslt_sparse_mm if device == "cuda" else _product_in_pytorch
     with ExitStack() as stack, exact_arithmetic():
         stack.enter_context(patch.object(sparse_timing, "timed_spans", _always_faster))
@@ -76,10 +81,9 @@ def forced_sparse(device, row_counts):
             stack.enter_context(patch.object(torch, "_cslt_compress", torch.clone))
             stack.enter_context(patch.object(sparse_linears, "_can_time", lambda weight: True))
         views = stack.enter_context(patch.object(rows, "_as_matrix", wraps=rows._as_matrix))
-        with sparse_linears.choices_noted(notes):
-            program = program_for_target(graph, torch.device(device), "triton")
+        program = program_for_target(graph, torch.device(device), "triton")
         for count in row_counts:
             x = torch.randn(1, count, WIDTH, generator=torch.Generator().manual_seed(count)).half()
             results.append((program(x.to(device))[0].cpu(), plain(x), plain(x.double())))
     copies = sum(call.args[0].stride(-1) != 1 for call in views.call_args_list)
-    return notes, (calls.call_count, copies), results
+    return choice_notes([program]), (calls.call_count, copies), results

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 import triton
-from triton import knobs
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from .....plugins.compat import triton_interprets
 from . import functions_kernel
 
 _SCOPE = vars(functions_kernel) | {
@@ -54,4 +54,4 @@ def can_overlap() -> bool:
 
     Such a kernel must call `gdc_wait` before it touches anything but constants.
     """
-    return not knobs.runtime.interpret
+    return not triton_interprets()

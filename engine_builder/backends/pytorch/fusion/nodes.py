@@ -1,6 +1,6 @@
 """The two kinds of node that fusion leaves in this backend's copy of a graph."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -15,9 +15,6 @@ _DOMAIN = "serrate.torch"
 # With an epilogue, two matrices alternate in groups of this many columns. A thread of the tensor
 # cores then holds both halves of each of its results, so parting them moves no data.
 INTERLEAVE = 8
-
-# A Linear on matrices: its input, and its second one if it has one, to its result.
-Product = Callable[..., torch.Tensor]
 
 
 @dataclass

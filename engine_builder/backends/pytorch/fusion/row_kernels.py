@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from .....plugins.compat import FP_FUSION
 from .....plugins.launcher import cdiv
 from ....format.dtypes import BOOL, FLOATS
 from ....graph.conversions import TORCH_FROM_NUMPY
@@ -104,7 +105,9 @@ def rows_run(
         count = cdiv(rows, block_rows) * tiles
         with on_device(device):
             for overlap in uncompiled | {may_overlap and count <= _MOST_TILES_TO_OVERLAP}:
-                kernel[(count,)](*arguments, overlap, num_warps=warps, launch_pdl=overlap)
+                kernel[(count,)](
+                    *arguments, overlap, num_warps=warps, launch_pdl=overlap, **FP_FUSION
+                )
         uncompiled.clear()
         return outputs
 

@@ -1,19 +1,29 @@
-"""A generated matrix product that applies a formula, such as a GELU gate, before it stores."""
+"""Generated matmuls for Hopper: one that applies a formula, such as a GELU gate, before it
+stores, and one for few rows, where cuBLAS spends its time on starting.
+"""
 
 from typing import Any
 
 import torch
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from .....plugins.compat import FP_FUSION
 from .....plugins.launcher import cdiv
 from ....graph.conversions import TORCH_FROM_NUMPY
 from ..fusion.codegen import can_overlap, kernel_from_lines, on_device, processors
 from ..fusion.formulas import Formula
-from ..fusion.nodes import INTERLEAVE, Linear, Product
+from ..fusion.nodes import INTERLEAVE, Linear
+from .method import Candidate, Matmul
 
 # Two programs fit on a multiprocessor, so one's epilogue overlaps the other's products. On an H200
 # a 16384 x 4096 x 768 gate takes 145 us, against 194 for cuBLAS and a row kernel.
 _BLOCK_M, _BLOCK_N, _BLOCK_K, _WARPS, _STAGES, _RESIDENT = 128, 128, 64, 4, 3, 2
+# For few rows.
+_SMALL_BLOCK_M = 64
+_MOST_ROWS = 128
+# A larger matrix is bound by memory, which cuBLAS reads as fast as anything.
+_MOST_WEIGHTS = 2**22
+_SHARED_BYTES = 200 * 1024
 
 
 def epilogue_lines(formula: Formula | None, has_bias: bool) -> list[str]:
@@ -56,7 +66,7 @@ def _epilogue_kernel(formula: Formula, depth: int, has_bias: bool) -> Any:
     return kernel_from_lines("epilogue_product_kernel", parameters, sizes, body)
 
 
-def epilogue_product(formula: Formula, weight: torch.Tensor, bias: torch.Tensor | None) -> Product:
+def epilogue_product(formula: Formula, weight: torch.Tensor, bias: torch.Tensor | None) -> Matmul:
     """`weight` is [outputs, inputs], its parts interleaved."""
     (columns, depth), width, scalars = weight.shape, formula.width, formula.scalars
     kernel = _epilogue_kernel(formula, depth, bias is not None)
@@ -82,19 +92,13 @@ def epilogue_product(formula: Formula, weight: torch.Tensor, bias: torch.Tensor 
                 rows,
                 num_warps=_WARPS,
                 num_stages=_STAGES,
+                **FP_FUSION,
             )
         return out
 
     # Compiled now, so that the first long input does not wait.
     product(weight.new_zeros(1, depth))
     return product
-
-
-_SMALL_BLOCK_M = 64
-_MOST_ROWS = 128
-# A larger matrix is bound by memory, which cuBLAS reads as fast as anything.
-_MOST_WEIGHTS = 2**22
-_SHARED_BYTES = 200 * 1024
 
 
 def _small_kernel(
@@ -132,15 +136,15 @@ def _small_kernel(
     return kernel_from_lines("small_product_kernel", parameters, sizes, body)
 
 
-def with_small_product(
-    plan: Linear, weight: torch.Tensor, bias: torch.Tensor | None, otherwise: Product
-) -> Product:
-    """A product that leaves to `otherwise` all but short, dense, aligned 16-bit inputs."""
+def small_product(
+    plan: Linear, weight: torch.Tensor, bias: torch.Tensor | None
+) -> Candidate | None:
+    """It takes only short, dense, aligned 16-bit inputs. None if the weight is too large."""
     (columns, depth), device, formula = weight.shape, weight.device, plan.epilogue
     per_row = processors(device) // (_MOST_ROWS // _SMALL_BLOCK_M)
     block_n = next((size for size in (16, 32, 64) if columns <= size * per_row), None)
     if block_n is None or weight.element_size() != 2 or weight.numel() > _MOST_WEIGHTS or depth % 8:
-        return otherwise
+        return None
     block_k = 64 if depth <= 64 else 128
     stages = min(_SHARED_BYTES // (2 * block_k * (_SMALL_BLOCK_M + block_n)), cdiv(depth, block_k))
     kernel, overlap = _small_kernel(plan, weight, bias is not None, block_n, block_k), can_overlap()
@@ -148,10 +152,10 @@ def with_small_product(
     dtype = TORCH_FROM_NUMPY[formula.results[0][1].dtype] if formula else weight.dtype
     in_place = plan.in_place
 
-    def product(*operands: torch.Tensor) -> torch.Tensor:
+    def product(*operands: torch.Tensor) -> torch.Tensor | None:
         rows = operands[0].shape[0]
         if not 0 < rows <= _MOST_ROWS or not all(map(_is_dense, operands)):
-            return otherwise(*operands)
+            return None
         x, residual = (*operands, None)[:2]
         out = operands[1] if in_place else torch.empty((rows, width), dtype=dtype, device=device)
         with on_device(device):
@@ -165,6 +169,7 @@ def with_small_product(
                 rows,
                 num_stages=stages,
                 launch_pdl=overlap,
+                **FP_FUSION,
             )
         return out
 

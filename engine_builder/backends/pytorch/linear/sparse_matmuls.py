@@ -1,18 +1,18 @@
-"""The two ways to run a Linear whose weight is 2:4, on a GPU."""
-# pyright: reportPrivateImportUsage=false
+"""The two matmuls for a Linear whose weight is 2:4, on a GPU."""
 
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch.nn import functional
 
 from .....plugins.broadcast.launch import launch_broadcast
+from .....plugins.compat import cusparselt_compress, cusparselt_matmul, cusparselt_search
 from .....plugins.sparse.linear import MOST_SPLITS
 from .....plugins.sparse.linear_kernel import launch_product
 from .....plugins.sparse.portable_kernel import launch_prune
 from ..fusion.codegen import on_device
-from ..fusion.nodes import Linear, Product
+from ..fusion.nodes import Linear
+from .method import Matmul
 
 # cuSPARSELt takes rows in multiples of 8, and Triton vectorises strides that are multiples of 16.
 ROW_MULTIPLE = 16
@@ -39,17 +39,15 @@ class SparseWeight:
 
     @cached_property
     def compressed(self) -> torch.Tensor:
-        return torch._cslt_compress(self.dense)
+        return cusparselt_compress(self.dense)
 
     def searched(self, x: torch.Tensor) -> Algorithm:
         """The search also proposes a split of K, which cuSPARSELt may then refuse to run."""
-        library: Any = torch._C
         # On a copy, so that what is checked afterwards is the form that every layer gets.
-        compressed = torch._cslt_compress(self.dense)
-        return library._cusparselt.mm_search(compressed, x.T, self.bias, None, None, False)[0]
+        return cusparselt_search(cusparselt_compress(self.dense), x.T, self.bias)
 
 
-def kernel_product(weight: SparseWeight, most_rows: int) -> Product:
+def kernel_product(weight: SparseWeight, most_rows: int) -> Matmul:
     """For few rows, where reading the weight takes the time."""
     (values, meta), bias = weight.packed, weight.bias
 
@@ -63,7 +61,7 @@ def kernel_product(weight: SparseWeight, most_rows: int) -> Product:
     return product
 
 
-def library_product(plan: Linear, weight: SparseWeight, algorithm: Algorithm) -> Product:
+def library_product(plan: Linear, weight: SparseWeight, algorithm: Algorithm) -> Matmul:
     """cuSPARSELt, which is fast only with a column-major result."""
     compressed, bias, in_place = weight.compressed, weight.bias, plan.in_place
     column_major = plan.column_major
@@ -73,7 +71,7 @@ def library_product(plan: Linear, weight: SparseWeight, algorithm: Algorithm) ->
         x = (functional.pad(x, (0, 0, 0, spare)) if spare else x).contiguous()
         x = x.clone() if x.data_ptr() % 16 else x
         with on_device(x.device):
-            result = torch._cslt_sparse_mm(compressed, x.T, bias, None, None, False, algorithm)
+            result = cusparselt_matmul(compressed, x.T, bias, algorithm)
             return (
                 result.T[:rows] if column_major else _turned(result.T[:rows], in_place, *residual)
             )

@@ -12,7 +12,9 @@ from typing import NamedTuple
 
 import torch
 
-from ..fusion.nodes import Linear, Product
+from .....plugins.compat import gpu_sleep
+from ..fusion.nodes import Linear
+from .method import Matmul
 from .sparse_matmuls import ROW_MULTIPLE, Algorithm, SparseWeight, kernel_product, library_product
 
 KERNEL_ROWS = (16, 64)
@@ -24,7 +26,7 @@ _MOST_ELEMENTS = 2**29
 _MARGIN, _MARGIN_US = 1.05, 2.0
 _RUNS = 5
 # About 1.5 ms, in which the host gets ahead of the GPU.
-_HEAD_START_CYCLES = 3_000_000
+_DELAY_CYCLES = 3_000_000
 _CACHE_BYTES = 2**27
 
 logger = logging.getLogger("serrate")
@@ -56,17 +58,17 @@ class Span:
 
 def product_of(
     plan: Linear, weight: SparseWeight, last: int, algorithm: Algorithm | None
-) -> Product:
+) -> Matmul:
     if algorithm is None:
         return kernel_product(weight, last)
     return library_product(plan, weight, algorithm)
 
 
-def cost_of(product: Product, operands: Sequence[torch.Tensor]) -> Cost:
+def cost_of(product: Matmul, operands: Sequence[torch.Tensor]) -> Cost:
     cache, runs = operands[0].new_empty(_CACHE_BYTES, dtype=torch.int8), []
     for _ in range(_RUNS):
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        torch.cuda._sleep(_HEAD_START_CYCLES)
+        gpu_sleep(_DELAY_CYCLES)
         # In a model, the other layers have pushed this one's weight out of the cache.
         cache.zero_()
         start.record()
@@ -79,7 +81,7 @@ def cost_of(product: Product, operands: Sequence[torch.Tensor]) -> Cost:
     return Cost(*map(statistics.median, zip(*runs, strict=True)))
 
 
-def _agree(sparse: Product, dense: Product, operands: Sequence[torch.Tensor]) -> bool:
+def _agree(sparse: Matmul, dense: Matmul, operands: Sequence[torch.Tensor]) -> bool:
     """Row by row, to a few roundings. Either may overwrite its residual."""
     found, wanted = (f(operands[0], *map(torch.clone, operands[1:])) for f in (sparse, dense))
     error, size = (x.norm(dim=1, dtype=torch.float32) for x in (found - wanted, wanted))
@@ -89,7 +91,7 @@ def _agree(sparse: Product, dense: Product, operands: Sequence[torch.Tensor]) ->
 def timed_span(
     plan: Linear,
     weight: SparseWeight,
-    dense: Product,
+    dense: Matmul,
     rows: tuple[int, int],
     algorithm: Algorithm | None,
     operands: Sequence[torch.Tensor],
@@ -114,7 +116,7 @@ def timed_span(
     return Span(first, last, algorithm, wins, costs[1][0].gpu_us / costs[1][1].gpu_us)
 
 
-def timed_spans(plan: Linear, weight: SparseWeight, dense: Product) -> Iterator[Span]:
+def timed_spans(plan: Linear, weight: SparseWeight, dense: Matmul) -> Iterator[Span]:
     """In order of rows. It ends early if cuSPARSELt is missing or memory runs out."""
     (width, depth), like = weight.dense.shape, weight.dense
     generator, algorithm = torch.Generator(like.device).manual_seed(0), None

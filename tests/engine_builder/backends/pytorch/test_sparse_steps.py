@@ -6,13 +6,14 @@ from support.kernels.sparse_steps import forced_sparse
 from support.oracles.attention import assert_as_accurate
 
 from serrate.engine_builder.backends.pytorch.fusion.nodes import Linear
+from serrate.engine_builder.backends.pytorch.linear.method import first_that_takes
 from serrate.engine_builder.backends.pytorch.linear.sparse import by_rows
 from serrate.engine_builder.backends.pytorch.linear.sparse_matmuls import SparseWeight
 from serrate.engine_builder.backends.pytorch.linear.sparse_timing import Span, timed_spans
 
 
 @pytest.mark.parametrize("place", ["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_every_way_gives_the_blocks_answer(place, request):
+def test_every_candidate_gives_the_blocks_answer(place, request):
     counts = (3, 40, 77, 0)
     if place == "cuda":
         notes, calls, results = forced_sparse("cuda", counts)
@@ -38,11 +39,13 @@ def test_a_size_runs_sparse_only_where_that_won():
         Span(65, 256, 0, frozenset({(True, True)}), 1.2),
         Span(257, 512, 0, aligned, 1.2),
     ]
-    ways = [lambda x, span=span: span.last for span in spans]
-    product = by_rows(spans, ways, lambda x: "dense")
+    matmuls = [lambda x, span=span: span.last for span in spans]
+    product, short = (
+        first_that_takes([by_rows(some, matmuls), lambda x: "dense"]) for some in (spans, spans[:1])
+    )
     wanted = {0: "dense", 16: 16, 17: "dense", 128: "dense", 272: 512, 273: "dense", 4096: 512}
     assert {rows: product(torch.empty(rows, 0)) for rows in wanted} == wanted
-    assert by_rows(spans[:1], ways, lambda x: "dense")(torch.empty(17, 0)) == "dense"
+    assert short(torch.empty(17, 0)) == "dense"
 
 
 @pytest.mark.gpu

@@ -15,18 +15,19 @@ from support.tensorrt import needs_rtx, notes_of, op_onnx, steps_of
 
 from serrate.engine_builder import BuildError, EngineError, build_engine, load_engine
 from serrate.engine_builder.backends import tensorrt
+from serrate.engine_builder.backends.registry import BACKENDS, backends_to_try
+from serrate.engine_builder.backends.tensorrt import backend
 from serrate.engine_builder.backends.tensorrt.builder import Settings, _config
 from serrate.engine_builder.backends.tensorrt.cache import CacheFile
 from serrate.engine_builder.backends.tensorrt.library import create, library
 from serrate.engine_builder.backends.tensorrt.profiles import corner_shapes, profiles_from_ranges
-from serrate.engine_builder.build import _backends
 from serrate.engine_builder.errors import BackendError
 from serrate.engine_builder.format.config import Range
 from serrate.engine_builder.format.dims import parse_dim
 from serrate.engine_builder.format.folder import GRAPH, read_config
 from serrate.engine_builder.graph.files import read_graph
 from serrate.engine_builder.report import report_from_config
-from serrate.engine_builder.runtime.assemble import main_part
+from serrate.engine_builder.runtime.parts import main_part
 
 pytestmark = needs_rtx
 PRETRAINED = [
@@ -153,7 +154,8 @@ def test_auto_warns_and_takes_the_next_backend_when_tensorrt_fails(tmp_path, cap
     if not torch.cuda.is_available():
         # The order that `auto` chooses on a GPU.
         monkeypatch.setattr(
-            "serrate.engine_builder.build._backends", lambda _: ["tensorrt", "torch"]
+            "serrate.engine_builder.build.backends_to_try",
+            lambda _: [BACKENDS["tensorrt"], BACKENDS["torch"]],
         )
     x = np.linspace(-1, 1, 14, dtype=np.float32)
     path = build_engine(write_model(tmp_path, ROWS_OF_SEVEN), samples={"x": x})
@@ -170,12 +172,12 @@ def test_auto_warns_and_takes_torch_on_a_gpu_that_tensorrt_refuses(caplog, monke
         raise BackendError("it has no kernels for this GPU")
 
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(tensorrt, "current_platform", lambda: None)
-    monkeypatch.setattr(tensorrt, "require_usable", refuse)
-    assert _backends("auto") == ["torch"]
+    monkeypatch.setattr(backend, "current_platform", lambda: None)
+    monkeypatch.setattr(backend, "require_usable", refuse)
+    assert backends_to_try("auto") == [BACKENDS["torch"]]
     assert "TensorRT cannot be used" in caplog.text and "no kernels" in caplog.text
     with pytest.raises(BackendError, match="no kernels"):
-        _backends("tensorrt")
+        backends_to_try("tensorrt")
 
 
 def test_the_workspace_limit_reaches_the_builder():

@@ -20,7 +20,7 @@ from support.tensorrt import needs_any, notes_of, op_onnx
 from serrate.engine_builder import CheckError, EngineError, InputError, build_engine, load_engine
 from serrate.engine_builder.backends.tensorrt import plan_set, plan_step
 from serrate.engine_builder.inspection.cli import main as inspect_engine
-from serrate.engine_builder.runtime.runners import whole
+from serrate.engine_builder.runtime.cuda_graphs import buckets
 
 pytestmark = [pytest.mark.gpu, needs_any]
 OUTPUT = "last_hidden_state"
@@ -141,7 +141,7 @@ def test_ten_thousand_changing_batches_leave_memory_flat(path):
 )
 def test_runs_without_buckets_keep_only_what_contexts_lose(tmp_path, monkeypatch, step, lost):
     # With no run in a CUDA graph, both readings of 400 shapes then follow a fresh start.
-    monkeypatch.setattr(whole, "MOST_GRAPHS", 0)
+    monkeypatch.setattr(buckets, "MOST_GRAPHS", 0)
     monkeypatch.setattr(plan_step, "_MOST_RUNS", 1999)
     text = """g (float[rows, columns] x) => (float[rows, rows] y) {
         t = Transpose(x)  p = MatMul(x, t)  y = Softmax(p)

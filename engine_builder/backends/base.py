@@ -1,0 +1,71 @@
+"""What the build and the runtime need of a backend."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from ..errors import EngineError
+from ..format.config import Platform, Ranges
+from ..graph.walk import Graph
+from ..options import PRECISION_NAMES
+from .program import Program
+
+
+class Backend(ABC):
+    name: str
+    # The kinds of device that it runs on.
+    devices: tuple[str, ...]
+    precisions: tuple[str, ...] = PRECISION_NAMES
+
+    @property
+    def around(self) -> "Backend":
+        """The backend for the few nodes before and after a packed core."""
+        return self
+
+    def require_available(self) -> None:
+        """Raises `BackendError`, with the remedy, if it cannot compile on this machine."""
+        return
+
+    def platform(self) -> Platform | None:
+        """What its compiled files are tied to. A load on another platform compiles again."""
+        return None
+
+    def compile(
+        self, graph: Graph, ranges: Ranges, folder: Path, workspace_bytes: int | None
+    ) -> list[str]:
+        """Write the files that `load` needs beside the graph, and return notes for the report."""
+        return []
+
+    @abstractmethod
+    def load(self, graph: Graph, ranges: Ranges, folder: Path, device: torch.device) -> Program:
+        """`ranges` are the limits of the graph's dimensions."""
+
+    @abstractmethod
+    def describe(self, graph: Graph, folder: Path) -> Iterator[str]:
+        """A line for each segment of the program, without loading it."""
+
+    def choose_device(self, asked: str | torch.device | None = None) -> torch.device:
+        """By default the current GPU, if the backend can use one."""
+        count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+        usual = "cuda" if count and "cuda" in self.devices else self.devices[0]
+        try:
+            device = torch.device(usual if asked is None else asked)
+        except RuntimeError:
+            raise EngineError(f"{asked!r} is not a device; give cpu, cuda or cuda:N") from None
+        if device.type not in self.devices:
+            raise EngineError(
+                f"the device is {str(device)!r} but the {self.name} backend runs on "
+                f"{' or '.join(self.devices)}; build with --backend torch to run on cpu or cuda"
+            )
+        if device.type == "cpu":
+            return torch.device("cpu")
+        if (device.index or 0) >= count:
+            raise EngineError(
+                f"the {self.name} engine needs the GPU {str(device)!r} but PyTorch finds {count}; "
+                "load it where there is one, or build with --backend onnxruntime"
+            )
+        return torch.device(
+            "cuda", torch.cuda.current_device() if device.index is None else device.index
+        )

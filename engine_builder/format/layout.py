@@ -1,0 +1,184 @@
+"""How a batch lies in an engine's inputs: which axes count sequences, rows or positions."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Literal, Self
+
+import numpy as np
+
+from ..errors import InputError
+from .config import EngineConfig, Limits, Padding, TensorInfo, ValueRule
+from .dims import Sizes, parse_dim, symbols_in
+
+Role = Literal["batch", "length", "offsets", "rows", "other"]
+Arrays = Mapping[str, np.ndarray]
+
+
+class BatchLayout:
+    """An input has an entry for each sequence, or is jagged: its rows are those of all the
+    sequences, one after another, and an input of offsets or lengths divides them.
+    """
+
+    def __init__(
+        self,
+        inputs: Sequence[TensorInfo],
+        rules: Sequence[ValueRule],
+        limits: Limits | None = None,
+        padding: Padding | None = None,
+    ) -> None:
+        self.limits, self.padding = limits or Limits({}), padding
+        # An input's dimension is a number or a plain name.
+        self.shapes = {i.name: [d for d in i.shape or () if d is not None] for i in inputs}
+        self.first_axes = {name: shape[0] for name, shape in self.shapes.items() if shape}
+        self.dividers = [
+            r for r in rules if r.kind in ("offsets", "lengths") and r.tensor in self.shapes
+        ]
+        self.offsets = {rule.tensor for rule in self.dividers if rule.kind == "offsets"}
+        self.dims = [*{d: d for shape in self.shapes.values() for d in shape if isinstance(d, str)}]
+        # Each dimension of rows, with an input that divides it.
+        self.rows = {str(r.sizes[0]): r for r in self.dividers if r.sizes[0] in self.dims}
+        # The other first axes, with how many more entries than sequences each has: 1 for offsets.
+        of_offsets = {self.first_axes.get(name) for name in self.offsets}
+        self.sequences = {
+            dim: int(dim in of_offsets)
+            for dim in self.first_axes.values()
+            if isinstance(dim, str) and dim not in self.rows
+        }
+        # Whether the token limit leaves out the padding at the ends of rows.
+        self.trims = padding is not None and self.limits.counts_packed_tokens
+
+    @classmethod
+    def of(cls, config: EngineConfig) -> Self:
+        return cls(config.inputs, config.value_rules, config.limits, config.padding)
+
+    @cached_property
+    def roles(self) -> dict[str, Role]:
+        """What each dynamic dimension counts."""
+        roles: dict[int | str, Role] = {}
+        for rule in self.dividers:
+            if rule.kind == "offsets":
+                roles.update(dict.fromkeys(self.shapes[rule.tensor], "offsets"))
+            roles.update(dict.fromkeys(symbols_in([parse_dim(rule.sizes[0])]), "rows"))
+        for dim in self.first_axes.values():
+            roles.setdefault(dim, "batch")
+        for shape in self.shapes.values():
+            if len(shape) > 1 and all(isinstance(dim, int) for dim in shape[2:]):
+                roles.setdefault(shape[1], "length")
+        return {dim: roles.get(dim, "other") for dim in self.dims}
+
+    @property
+    def padded_dim(self) -> str | None:
+        """The dimension along which the engine knows how to pad a row."""
+        dim = self.shapes[self.padding.input][1] if self.padding else None
+        return dim if isinstance(dim, str) else None
+
+    def sizes(self, inputs: Arrays) -> dict[str, int]:
+        """The size of each dynamic dimension in valid inputs."""
+        return {
+            dim: size
+            for name, shape in self.shapes.items()
+            for dim, size in zip(shape, inputs[name].shape, strict=True)
+            if isinstance(dim, str)
+        }
+
+    def count_sequences(self, sizes: Sizes) -> int | None:
+        """None if the inputs disagree, which some models allow."""
+        counts = {sizes[dim] - extra for dim, extra in self.sequences.items()}
+        return counts.pop() if len(counts) == 1 else None
+
+    def disagreement(self, sizes: Sizes) -> str | None:
+        """Names two inputs of a jagged model that count different numbers of sequences."""
+        counts: dict[int, str] = {}
+        for name, dim in self.first_axes.items():
+            if self.rows and isinstance(dim, str) and dim in self.sequences:
+                counts.setdefault(sizes[dim] - self.sequences[dim], name)
+        if len(counts) < 2:
+            return None
+        (count, name), (other_count, other) = list(counts.items())[:2]
+        return f"{name!r} describes {count} sequences but {other!r} describes {other_count}"
+
+    def padded_shape(self, sizes: Sizes) -> tuple[int, int]:
+        """The batch and length of the input with the most tokens."""
+        most = (0, 0)
+        for pair in self.limits.token_dims:
+            batch, length = (sizes[dim] if isinstance(dim, str) else dim for dim in pair)
+            if batch * length > most[0] * most[1]:
+                most = batch, length
+        return most
+
+    def lengths(self, inputs: Arrays) -> np.ndarray:
+        """Each padded row's tokens up to its last real one. The engine never counts more."""
+        assert self.padding is not None
+        return row_ends(inputs[self.padding.input] != self.padding.value)
+
+    def tokens_fit(self, real: int, padded: int) -> bool:
+        most = self.limits.max_num_tokens
+        return most is None or (real if self.trims else padded) <= most
+
+    def check_tokens(self, tokens: int, counted_as: str) -> None:
+        if not self.tokens_fit(tokens, tokens):
+            raise InputError(
+                f"the batch has {tokens} tokens ({counted_as}) but this engine takes at most "
+                f"{self.limits.max_num_tokens}; split the batch, or build with a larger "
+                "--max-num-tokens"
+            )
+
+    def row_starts(self, inputs: Arrays) -> dict[str, np.ndarray]:
+        """For each dimension of rows, the row at which each sequence starts, and then the end."""
+        return {dim: _starts(rule, inputs) for dim, rule in self.rows.items()}
+
+    def can_cut(self, inputs: Arrays) -> bool:
+        """False where two inputs divide the same rows differently."""
+        starts = self.row_starts(inputs)
+        return all(
+            np.array_equal(_starts(r, inputs), starts[str(r.sizes[0])]) for r in self.dividers
+        )
+
+    def cut_points(self, inputs: Arrays, sizes: Sizes, count: int) -> list[int]:
+        """Where to cut `count` sequences into runs that fit: the first of each, then the end."""
+        limits = self.limits
+        most = {dim: span.max for dim, span in limits.dims.items()}
+        # Pairs of a running total over the sequences and the most of it that a run may have.
+        budgets = []
+        if limits.max_num_tokens and self.trims:
+            budgets.append((np.append(0, self.lengths(inputs)).cumsum(), limits.max_num_tokens))
+        elif limits.max_num_tokens:
+            for rows, length in limits.token_dims:
+                each = length if isinstance(length, int) else sizes[length]
+                most[str(rows)] = min(most[str(rows)], limits.max_num_tokens // max(each, 1))
+        for dim, totals in self.row_starts(inputs).items():
+            self._refuse_long_sequence(dim, np.diff(totals), most[dim])
+            budgets.append((totals, most[dim]))
+        longest = min(most[dim] - extra for dim, extra in self.sequences.items())
+        shortest = max(limits.dims[dim].min - extra for dim, extra in self.sequences.items())
+        points = [0]
+        while (start := points[-1]) < count:
+            ends = (int(t.searchsorted(t[start] + limit, "right")) - 1 for t, limit in budgets)
+            stop = min(count, start + longest, *ends)
+            if stop < count:
+                stop = min(stop, count - shortest)
+            if stop - start < max(shortest, 1):
+                raise InputError(
+                    f"the request's {count} sequences cannot be cut into runs of {shortest} to "
+                    f"{longest}; send another number, or build with smaller --min-shapes"
+                )
+            points.append(stop)
+        return points
+
+    def _refuse_long_sequence(self, dim: str, lengths: np.ndarray, most: int) -> None:
+        if lengths.max() > most:
+            name = next(name for name, first in self.first_axes.items() if first == dim)
+            raise InputError(
+                f"sequence {lengths.argmax()} of {name!r} has {lengths.max()} rows but this engine "
+                f"takes at most {most}; shorten it, or build with a larger --max-num-tokens"
+            )
+
+
+def row_ends(keep: np.ndarray) -> np.ndarray:
+    """One past the last kept token of each row. A row with none ends at its full length."""
+    return keep.shape[1] - keep[:, ::-1].argmax(1)
+
+
+def _starts(rule: ValueRule, inputs: Arrays) -> np.ndarray:
+    values = inputs[rule.tensor].astype(np.int64)
+    return values if rule.kind == "offsets" else np.append(0, values).cumsum()

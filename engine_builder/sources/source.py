@@ -1,0 +1,76 @@
+"""Reads whatever the user gave as one source graph."""
+
+import logging
+import os
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ..errors import BuildError
+from ..graph.walk import Graph
+from ..options import BuildOptions
+from .names import is_text_model
+from .onnx_file import read_source
+from .text.vetting import vet
+from .torchscript.export import source_from_module
+from .torchscript.module import SavedModule, is_torch_file
+
+if TYPE_CHECKING:
+    from .text.model import TextModel
+
+logger = logging.getLogger("serrate")
+
+
+@dataclass(frozen=True)
+class Source:
+    graph: Graph
+    # With any limit that the model's own files set.
+    options: BuildOptions
+    # What the graph was made from. The check also compares with each that there is.
+    onnx_file: Path | None = None
+    module: SavedModule | None = None
+    text: "TextModel | None" = None
+
+
+def read_model(model: str | PathLike[str], options: BuildOptions, scratch: Path) -> Source:
+    """`scratch` is an empty folder that lasts as long as the build."""
+    if is_text_model(model):
+        return _read_text_model(os.fspath(model), options, scratch / "model.onnx")
+    if options.pooling is not None:
+        raise BuildError(
+            f"--pooling is for a text model's folder or hub name, not {str(model)!r}; leave it out"
+        )
+    logger.info("reading %r", str(path := Path(model)))
+    if not is_torch_file(path):
+        return Source(read_source(path), options, onnx_file=path)
+    module = SavedModule(path, options)
+    return Source(source_from_module(module, options), options, module=module)
+
+
+def _read_text_model(name: str, options: BuildOptions, path: Path) -> Source:
+    if find_spec("sentence_transformers") is None:
+        raise BuildError(
+            f"{name!r} is not a file, and building from a hub name or a model's folder needs "
+            "more packages; run pip install '.[text]' in Serrate's folder"
+        )
+    for option in ("min_shapes", "opt_shapes", "max_shapes", "jagged"):
+        if getattr(options, option):
+            raise BuildError(
+                f"--{option.replace('_', '-')} does not apply to a text model; "
+                "use --max-batch-size, --max-seq-len and --max-num-tokens"
+            )
+    logger.info("loading %r", name)
+    description = vet(name, options.pooling)
+    # Only now, as sentence-transformers takes seconds to import.
+    from .text.export import export
+    from .text.model import TextModel, libraries_quiet, load_model, text_config
+
+    with libraries_quiet():
+        loaded = load_model(name, description, options.pooling)
+        text = TextModel(name, loaded, text_config(name, loaded, options))
+        logger.info("exporting it to ONNX")
+        export(name, loaded, text.config, path)
+    options = replace(options, max_seq_len=text.config.max_length)
+    return Source(read_source(path), options, onnx_file=path, text=text)

@@ -1,1 +1,0 @@
-"""Engines that take text: built from a Hugging Face model, with its tokenizer inside."""
