@@ -6,13 +6,13 @@ import sys
 import tempfile
 from pathlib import Path
 
-from .chart import draw_chart
-from .job import Job
+from .harness.job import Job
+from .harness.preload import has_gpu, preload
+from .harness.results import Recorder, is_wrong
+from .harness.runner import Runner
 from .parts import jobs_by_part
-from .preload import has_gpu, preload
-from .results import Recorder, is_wrong
-from .runner import Runner
-from .tables import page_with_tables, read_parts
+from .tables.chart import draw_chart
+from .tables.pages import page_with_tables, read_parts
 
 RESULTS = Path(__file__).parent / "results"
 DOCS = Path(__file__).parent.parent / "docs"

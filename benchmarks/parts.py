@@ -2,23 +2,29 @@
 
 from dataclasses import replace
 
-from .attention import attention, stored_bias
-from .broadcast import broadcast_jobs
-from .ceilings import ceilings
-from .cpu import cpu
-from .engines import Build, build_from_stock, export_stock, memory, run_engine
-from .jagged_parts import jagged_jobs, ranker_jobs
-from .job import Job
-from .lanes import lane_jobs
-from .models import WORKLOADS, Workload
-from .peers import compiled, eager
-from .reference import reference
-from .server_parts import server_parts
-from .serving import serve
-from .sparse_parts import sparse_parts
-from .stock_tensorrt import stock_tensorrt
+from .harness.ceilings import ceilings
+from .harness.job import Job
+from .models.cpu import cpu
+from .models.encoders import WORKLOADS, Workload
+from .models.engines import Build, build_from_stock, export_stock, memory, run_engine
+from .models.peers import compiled, eager
+from .models.pruned import build_pruned, export_pruned, run_pruned
+from .models.ranker import Ranking, ranker_build, ranker_compiled, ranker_engine, ranker_reference
+from .models.reference import reference
+from .models.stock_tensorrt import stock_tensorrt
+from .ops.attention import attention, stored_bias
+from .ops.broadcast import broadcast_jobs
+from .ops.jagged import Bags, Joined, bags, moves
+from .ops.jagged_matmuls import Histories, Matmuls, bmm, bmm_backward, hstu
+from .ops.lanes import lane_jobs
+from .ops.sparse import ALGORITHMS, matmuls, tiles
+from .server.load import build_served, under_load
+from .server.overhead import overhead
+from .server.single_requests import serve
+from .server.soak import overload, soak
+from .server.traffic import Texts, Users
 
-_TINY_WORKLOADS = (Workload(1, 8), Workload(4, 24, True), Workload(2, 40))
+TINY_WORKLOADS = (Workload(1, 8), Workload(4, 24, True), Workload(2, 40))
 
 
 def _export(model: str, precision: str) -> Job:
@@ -70,11 +76,11 @@ def _stock_tensorrt(build: Build) -> list[Job]:
 def jobs_by_part(tiny: bool) -> dict[str, list[Job]]:
     """`tiny` swaps in sizes that show only whether the code runs. The slowest parts come first."""
     if tiny:
-        base, mpnet = Build("t5-tiny", _TINY_WORKLOADS), Build("mpnet-tiny", _TINY_WORKLOADS)
-        xxl = Build("t5-tiny", _TINY_WORKLOADS, source="bf16", tag="narrow")
+        base, mpnet = Build("t5-tiny", TINY_WORKLOADS), Build("mpnet-tiny", TINY_WORKLOADS)
+        xxl = Build("t5-tiny", TINY_WORKLOADS, source="bf16", tag="narrow")
         lengths, long_lengths, sides = (40, 80), (300,), (33,)
         batches, ceiling_sizes = [Workload(2, 24)], (64, 4096)
-        on_cpu = ("mpnet-tiny", None, _TINY_WORKLOADS[1:], 1)
+        on_cpu = ("mpnet-tiny", None, TINY_WORKLOADS[1:], 1)
     else:
         base, mpnet = Build("t5-base", WORKLOADS), Build("mpnet-base", WORKLOADS[:3])
         xxl = Build("t5-xxl", WORKLOADS[:3], source="bf16")
@@ -123,4 +129,105 @@ def jobs_by_part(tiny: bool) -> dict[str, list[Job]]:
         ],
         "cpu": [Job("cpu", cpu, on_cpu)],
         **server_parts(tiny),
+    }
+
+
+JOINED = (
+    Joined(512, 1024, 128, 256),
+    Joined(1024, 2048, 256, 64, skewed=True),
+    Joined(1024, 2048, 256, 512, skewed=True),
+)
+MATMULS = (
+    Matmuls(512, 1024, 256, 256),
+    Matmuls(1024, 2048, 256, 512, skewed=True),
+    Matmuls(128, 4096, 512, 512),
+)
+HISTORIES = (Histories(64, 2048), Histories(256, 2048, skewed=True))
+BAGS = tuple(
+    [
+        Bags(batch, longest, width, skewed, dtype)
+        for batch, longest, skewed in ((1024, 2048, True), (16384, 40, False), (100_000, 4, False))
+    ]
+    for width in (64, 512)
+    for dtype in ("bfloat16", "float32")
+)
+RANKING = Ranking(64, 2048, 32)
+_TINY_RANKER = {"layers": 2, "width": 32, "heads": 2, "head_size": 16, "items": 50, "hidden": 8}
+TINY_RANKING = Ranking(5, 24, 3, _TINY_RANKER)
+
+
+def jagged_jobs(tiny: bool) -> list[Job]:
+    joined, matmuls, histories, bag_groups = JOINED, MATMULS, HISTORIES, BAGS
+    if tiny:
+        joined, matmuls = [Joined(4, 16, 8, 8, True)], [Matmuls(4, 16, 8, 16)]
+        histories, bag_groups = [Histories(3, 50)], [[Bags(4, 16, 8, entries=50)]]
+    return [
+        Job("hstu_mha", hstu, (histories,)),
+        *(Job(f"bmm {work.name}", bmm, (work,)) for work in matmuls),
+        *(Job(f"moves {work.name}", moves, (work,)) for work in joined),
+        *(Job(f"bmm backward {work.name}", bmm_backward, (work,)) for work in matmuls),
+        *(Job(f"bags {group[0].width} {group[0].dtype}", bags, (group,)) for group in bag_groups),
+    ]
+
+
+def ranker_jobs(tiny: bool) -> list[Job]:
+    work = (TINY_RANKING if tiny else RANKING,)
+    return [
+        Job("ranker build", ranker_build, work),
+        Job("ranker compile", ranker_compiled, work),
+        Job("ranker reference", ranker_reference, work),
+        Job("ranker run", ranker_engine, work),
+    ]
+
+
+def server_parts(tiny: bool) -> dict[str, list[Job]]:
+    kinds = (Texts("t5-base", 512, 2048, 512, 32768), Users(Ranking(256, 2048, 32), 2048))
+    if tiny:
+        kinds = (Texts("t5-tiny", 32, 64, 64, 512), Users(Ranking(32, 24, 3, _TINY_RANKER), 64))
+    turns = (1, 1) if tiny else (3, 2)
+    return {
+        "server": [
+            *(Job(f"served {kind.name} build", build_served, (kind,)) for kind in kinds),
+            *(Job(f"served {kind.name}", under_load, (kind, *turns)) for kind in kinds),
+        ],
+        "overhead": [Job("overhead", overhead, (1, 1) if tiny else (5, 3))],
+        "soak": [
+            Job("soak", soak, (500, 8) if tiny else (100_000, 64)),
+            Job("overload", overload, (1 if tiny else 30,)),
+        ],
+    }
+
+
+_SPARSE_SHAPES = (
+    (16, 8192, 8192),
+    (512, 4096, 4096),
+    (4096, 3072, 768),
+    (4096, 10240, 4096),
+    (16384, 4096, 10240),
+)
+_PRUNED_WORKLOADS = (
+    Workload(1, 16),
+    Workload(1, 128),
+    Workload(2, 512),
+    Workload(8, 512),
+    Workload(32, 512),
+)
+
+
+def sparse_parts(tiny: bool) -> dict[str, list[Job]]:
+    side, shapes = (64, [(4, 16, 32)]) if tiny else (8192, _SPARSE_SHAPES)
+    name, workloads = ("t5-tiny", [Workload(2, 8)]) if tiny else ("t5-xxl-2", _PRUNED_WORKLOADS)
+    return {
+        "pruned": [
+            Job(f"{name} pruned export", export_pruned, (name, workloads)),
+            *(
+                Job(f"{name} build with sparsity {choice}", build_pruned, (name, workloads, choice))
+                for choice in ("auto", "off")
+            ),
+            Job(f"{name} pruned run", run_pruned, (name, workloads)),
+        ],
+        "sparsity": [
+            *(Job(f"tile {algorithm}", tiles, (side, algorithm)) for algorithm in ALGORITHMS),
+            *(Job(f"2:4 matmul {shape}", matmuls, shape) for shape in shapes),
+        ],
     }

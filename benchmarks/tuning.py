@@ -16,27 +16,27 @@ from unittest.mock import patch
 
 import torch
 
-from .jagged import Call, plugin_ops
-from .jagged_parts import PRODUCTS
-from .jagged_products import BMM
-from .job import Bench, Job
-from .measure import graphed, quantiles
-from .preload import has_gpu, preload
-from .runner import Runner
+from .harness.job import Bench, Job
+from .harness.measure import graphed, quantiles
+from .harness.preload import has_gpu, preload
+from .harness.runner import Runner
+from .ops.calls import Call, plugin_ops
+from .ops.jagged_matmuls import BMM
+from .parts import MATMULS
 
-# As long as a benchmark's timing, because a product slows under sustained load.
+# Each choice is timed for as long as a benchmark, because a matmul slows under sustained load.
 _MILLISECONDS, _CHOICES_A_JOB = 100, 4
 
 
-def _broadcast(turned: bool) -> dict[str, Call]:
+def _broadcast(transposed: bool) -> dict[str, Call]:
     x, y = torch.randn(2, 64, 1024, 1024, dtype=torch.bfloat16, device="cuda")
-    others = {"transposed": y.mT} if turned else {"same": y, "column": y[..., :1].contiguous()}
+    others = {"transposed": y.mT} if transposed else {"same": y, "column": y[..., :1].contiguous()}
     return {name: lambda y=y: plugin_ops().broadcast_add(x, y) for name, y in others.items()}
 
 
 def _bmm() -> dict[str, Call]:
     op = getattr(plugin_ops(), BMM)
-    return {work.name: partial(op, work.longest, *work.operands("cuda")[:4]) for work in PRODUCTS}
+    return {work.name: partial(op, work.longest, *work.operands("cuda")[:4]) for work in MATMULS}
 
 
 def _scan(name: str) -> dict[str, Call]:

@@ -2,6 +2,9 @@
 
 import os
 import sys
+import threading
+from functools import partial
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from importlib import import_module
 from pathlib import Path
 from unittest import mock
@@ -16,11 +19,16 @@ ROOT = Path(__file__).parent.parent
 sys.path.append(str(ROOT))
 
 from benchmarks import __main__ as command  # noqa: E402
-from benchmarks import chart, models, reference, tables, tuning  # noqa: E402
-from benchmarks.job import Bench, Job  # noqa: E402
+from benchmarks import tuning  # noqa: E402
+from benchmarks.compare import __main__ as compare_command  # noqa: E402
+from benchmarks.compare import client, sides, turns  # noqa: E402
+from benchmarks.harness.job import Bench, Job  # noqa: E402
+from benchmarks.harness.results import Recorder, Results, is_wrong  # noqa: E402
+from benchmarks.harness.runner import Runner  # noqa: E402
+from benchmarks.models import encoders, reference  # noqa: E402
 from benchmarks.parts import jobs_by_part  # noqa: E402
-from benchmarks.results import Recorder, Results, is_wrong  # noqa: E402
-from benchmarks.runner import Runner  # noqa: E402
+from benchmarks.tables import chart, pages  # noqa: E402
+from benchmarks.tables.models import TORCH_ENGINE  # noqa: E402
 
 PAGES = "".join(page.read_text() for page in sorted(ROOT.glob("docs/benchmarks*.md")))
 
@@ -82,22 +90,22 @@ def test_parts_run_at_toy_sizes_and_fill_the_page(tmp_path):
         for name, job in {job.name: job for jobs in parts.values() for job in jobs}.items():
             bench = bench_here(tmp_path, lambda row, name=name: recorder.add({"job": name, **row}))
             job.function(bench, *job.arguments)
-    results = tables.read_parts(tmp_path / "results")
+    results = pages.read_parts(tmp_path / "results")
     assert results.keys() == parts.keys()
     for row in (row for part in results.values() for row in part.rows):
         assert not is_wrong(row), row
         if "median_us" in row and "ceiling" not in row and row["contender"] not in ("fill", "copy"):
             assert row["agrees"], row
     assert [row["error_from_run"] for row in results["encoder"].where(stage="serve")] == [0] * 3
-    assert "| 4 x 24 skewed | 46% |" in tables.page_with_tables(PAGES, results)
+    assert "| 4 x 24 skewed | 46% |" in pages.page_with_tables(PAGES, results)
     chart.draw_chart(results, tmp_path / "chart.svg")
     assert "Hardware floor" in (tmp_path / "chart.svg").read_text()
 
 
 def test_a_wrong_output_is_noticed(tmp_path):
-    bench, workload = bench_here(tmp_path), models.Workload(3, 20, skewed=True)
+    bench, workload = bench_here(tmp_path), encoders.Workload(3, 20, skewed=True)
     reference.reference(bench, "t5-tiny", [workload])
-    model, inputs = models.seeded_model("t5-tiny"), workload.inputs(models.SIZES["t5-tiny"])
+    model, inputs = encoders.seeded_model("t5-tiny"), workload.inputs(encoders.SIZES["t5-tiny"])
 
     def agrees(output):
         return reference.checked(bench, "t5-tiny", workload, output)["agrees"]
@@ -111,39 +119,31 @@ def test_a_wrong_output_is_noticed(tmp_path):
     assert not agrees(model(**inputs))
 
 
-def test_a_miss_is_marked_and_a_wrong_output_gets_no_time():
+def test_a_ratio_is_shown_and_a_wrong_output_gets_no_time():
     rows = [
         {"job": "a", "workload": "1 x 128", "contender": "torch.compile", "median_us": 600},
-        {"job": "b", "workload": "1 x 128", "contender": tables.TORCH_ENGINE, "median_us": 500},
-        {"job": "c", "workload": "32 x 512", "contender": tables.TORCH_ENGINE, "median_us": 777},
+        {"job": "b", "workload": "1 x 128", "contender": TORCH_ENGINE, "median_us": 500},
+        {"job": "c", "workload": "32 x 512", "contender": TORCH_ENGINE, "median_us": 777},
     ]
     rows[-1] |= {"agrees": False, "error": 0.5}
-    page = tables.page_with_tables(PAGES, {"encoder": Results({}, rows)})
-    assert "**1.20 (misses ≥ 1.3)**" in page
+    page = pages.page_with_tables(PAGES, {"encoder": Results({}, rows)})
+    assert "| 1 x 128 | n/a | 600 | 500 | n/a | n/a | 1.20 |" in page
     assert "777" not in page
     assert "wrong output from serrate torch bf16 at 32 x 512" in page
 
 
-@pytest.mark.parametrize("alone", [False, True])
-def test_a_missing_load_is_a_miss_unless_only_the_build_is_timed(alone):
-    build = {"job": "a", "stage": "build", "engine": "t5-base torch bf16", "checked": True}
-    results = Results({}, [build | {"seconds": 13, "alone": alone}])
-    page = tables.page_with_tables(PAGES, {"encoder": results})
-    assert ("misses ≤ 15" in page) != alone
-
-
 def test_the_streamed_export_gives_hugging_faces_answer(tmp_path):
-    model = models.seeded_model("t5-tiny")
-    inputs = models.Workload(3, 20, skewed=True).inputs(models.SIZES["t5-tiny"])
-    session = onnxruntime.InferenceSession(models.export_large(model, tmp_path / "model.onnx"))
+    model = encoders.seeded_model("t5-tiny")
+    inputs = encoders.Workload(3, 20, skewed=True).inputs(encoders.SIZES["t5-tiny"])
+    session = onnxruntime.InferenceSession(encoders.export_large(model, tmp_path / "model.onnx"))
     (found,) = session.run(None, {name: tensor.numpy() for name, tensor in inputs.items()})
     torch.testing.assert_close(torch.from_numpy(found), model(**inputs))
 
 
 def test_the_page_shows_the_kept_results():
     both = PAGES + (ROOT / "README.md").read_text()
-    assert all(f"<!-- table: {name} -->" in both for name in tables.TABLES)
-    assert tables.page_with_tables(PAGES, tables.read_parts(command.RESULTS)) == PAGES
+    assert all(f"<!-- table: {name} -->" in both for name in pages.TABLES)
+    assert pages.page_with_tables(PAGES, pages.read_parts(command.RESULTS)) == PAGES
 
 
 @pytest.mark.parametrize(
@@ -168,3 +168,62 @@ def test_a_sweep_includes_the_kernels_own_choice(module, names, choices):
 
 def test_an_unknown_family_is_not_tuned():
     assert "'bmm' is not a family of kernels; choose from broadcast" in tuning.main(["bmm"])
+
+
+def test_a_comparison_alternates_its_order():
+    order = []
+    takes = {side: [partial(order.append, f"{side}{n}") for n in (0, 1)] for side in "ab"}
+    turns.take_turns(takes, seconds=1e9, rounds=2)
+    assert " ".join(order) == "a0 b0 b1 a1 b0 a0 a1 b1"
+    order.clear()
+    turns.take_turns(takes, seconds=-1)
+    assert " ".join(order) == "a0 b0 b1 a1"
+
+
+def test_a_comparison_sees_through_drift_and_an_outlier():
+    theirs = [[1.0, 2.0, 4.0], [3.0, 1.0, 2.0], [1.0, 1.0, 1.0], []]
+    ours = [[1.03, 2.06, 40.0], [3.06, 1.02, 2.04], [1.05, 1.05, 1.05], []]
+    row = turns.compare(ours, theirs)
+    assert row["ratio"] == pytest.approx(1.03)
+    assert row["process_ratios"] == pytest.approx([1.03, 1.02, 1.05])
+    assert "1.030  1.020 to 1.050      9" in turns.line(row | {"workload": "w"})
+    assert "WRONG" in turns.line(row | {"workload": "w", "agrees": False, "difference": 0.5})
+
+
+def test_a_side_imports_its_own_serrate_or_fails(tmp_path):
+    packages = [tmp_path / "serrate" / name for name in ("plugins", "engine_builder", "server")]
+    for package in packages:
+        package.mkdir(parents=True)
+        (package / "__init__.py").touch()
+    with sides.Side("other", tmp_path, tmp_path).process() as process:
+        assert process.submit(sides.verified_origin, tmp_path).result() == [*map(str, packages)]
+        (packages[2] / "__init__.py").unlink()
+        with pytest.raises(ImportError, match=r"serrate\.server comes from .*, not from"):
+            process.submit(sides.verified_origin, tmp_path).result()
+
+
+def test_a_folder_without_serrate_is_not_compared(tmp_path, capsys):
+    with pytest.raises(SystemExit):
+        compare_command.main(["--against", str(tmp_path), "--tiny"])
+    assert "has no serrate/" in capsys.readouterr().err
+
+
+def test_the_load_generator_counts_no_refusal_as_an_answer():
+    paths = []
+
+    class Handler(BaseHTTPRequestHandler):
+        protocol_version = "HTTP/1.1"
+
+        def do_GET(self):
+            paths.append(self.path)
+            self.send_response(int(self.path[1:]))
+            self.send_header("Content-Length", "0")
+            self.end_headers()
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        client.seconds_per_request(server.server_port, b"GET /200 HTTP/1.1\r\n\r\n", 3, 0)
+        assert paths == ["/200"] * 6
+        with pytest.raises(RuntimeError, match="the server answered 429"):
+            client.seconds_per_request(server.server_port, b"GET /429 HTTP/1.1\r\n\r\n", 1, 0)
+        server.shutdown()

@@ -18,7 +18,7 @@ sys.path += [str(ROOT), str(ROOT / "examples")]
 
 import hstu_ranker as example  # noqa: E402
 
-from benchmarks.ranker import padded_inputs, padded_scores  # noqa: E402
+from benchmarks.models.ranker import padded_inputs, padded_scores  # noqa: E402
 
 SIZES = example.Sizes(layers=2, width=32, heads=2, head_size=16, items=50, hidden=8, max_seq_len=16)
 LIMITS = {"max_batch_size": 16, "max_num_tokens": 512}

@@ -1,0 +1,1 @@
+"""Compares the speed of this checkout with that of other installations of Serrate."""

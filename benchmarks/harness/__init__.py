@@ -1,0 +1,1 @@
+"""Runs jobs, times them and records their results."""
