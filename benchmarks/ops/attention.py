@@ -11,7 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from ..harness.job import Bench, Row
 from ..harness.measure import agreement, graphed, relative_error, with_peak
 from ..models.encoders import Workload
-from .calls import Call, Contender, plugin_ops, time_both_ways
+from .calls import Call, Contender, plugin_ops, time_call_and_replay
 
 HEADS, HEAD_SIZE, BUCKETS, MAX_DISTANCE = 12, 64, 32, 128
 # Queries of each sequence that are checked in fp32.
@@ -87,7 +87,7 @@ def attention(bench: Bench, workloads: Sequence[Workload], stored: bool) -> None
     """`stored` is whether the whole bias fits in memory, for cuDNN."""
     layer = _t5_attention(bench.device)
     prepared = [_contenders(workload, layer, stored, bench.device) for workload in workloads]
-    time_both_ways(bench, [contender for group in prepared for contender in group])
+    time_call_and_replay(bench, [contender for group in prepared for contender in group])
 
 
 def _bias_calls(layer: Any, side: int, device: str) -> dict[str, Call]:
@@ -116,4 +116,4 @@ def stored_bias(bench: Bench, sides: Sequence[int]) -> None:
             if name != "fill":
                 row["agrees"] = torch.equal(replay(), expected)
             contenders.append((row, call, replay))
-    time_both_ways(bench, contenders)
+    time_call_and_replay(bench, contenders)

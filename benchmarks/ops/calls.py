@@ -25,7 +25,7 @@ def copy_call(moved_bytes: int, device: str) -> Call:
     return lambda: target.copy_(source)
 
 
-def time_both_ways(bench: Bench, contenders: Sequence[Contender]) -> None:
+def time_call_and_replay(bench: Bench, contenders: Sequence[Contender]) -> None:
     with bench.alone():
         for row, call, replay in contenders:
             called = timed(call, bench.device)["median_us"]

@@ -9,7 +9,7 @@ from torch.nn.functional import embedding_bag
 
 from ..harness.job import Bench
 from ..harness.measure import agreement, graphed, relative_error
-from .calls import Call, Contender, copy_call, plugin_ops, time_both_ways
+from .calls import Call, Contender, copy_call, plugin_ops, time_call_and_replay
 
 
 def drawn_offsets(batch: int, longest: int, skewed: bool, seed: int, device: str) -> torch.Tensor:
@@ -74,13 +74,17 @@ def move_calls(work: Joined, device: str) -> dict[str, tuple[Call, torch.Tensor,
     left, right = values[is_left], values[~is_left]
     padded = values.new_zeros(work.batch, longest, work.width)
     padded[filled] = values
-    sides, both_ways = (work.left, work.right, lefts, rights), 2 * values.nbytes
+    sides, read_and_written = (work.left, work.right, lefts, rights), 2 * values.nbytes
     return {
-        "concat_2D_jagged": (lambda: ops.concat_2D_jagged(left, right, *sides), values, both_ways),
+        "concat_2D_jagged": (
+            lambda: ops.concat_2D_jagged(left, right, *sides),
+            values,
+            read_and_written,
+        ),
         "split_2D_jagged": (
             lambda: ops.split_2D_jagged(longest, values, *sides, 0, len(left))[0],
             left,
-            both_ways,
+            read_and_written,
         ),
         "jagged_to_padded_dense": (
             lambda: ops.jagged_to_padded_dense(values, offsets, longest),
@@ -90,7 +94,7 @@ def move_calls(work: Joined, device: str) -> dict[str, tuple[Call, torch.Tensor,
         "dense_to_jagged": (
             lambda: ops.dense_to_jagged(padded, offsets, len(values)),
             values,
-            both_ways,
+            read_and_written,
         ),
     }
 
@@ -106,7 +110,7 @@ def moves(bench: Bench, work: Joined) -> None:
         call = copy_call(moved, bench.device)
         row = {"workload": work.name, "contender": "copy", "bytes": moved}
         contenders.append((row, call, graphed(call, bench.device)))
-    time_both_ways(bench, contenders)
+    time_call_and_replay(bench, contenders)
 
 
 def bag_calls(work: Bags, device: str) -> tuple[dict[str, Call], torch.Tensor]:
@@ -133,4 +137,4 @@ def bags(bench: Bench, workloads: Sequence[Bags]) -> None:
             replay = graphed(call, bench.device)
             row = {"workload": work.name, "contender": name, **agreement(replay(), exact, own)}
             contenders.append((row, call, replay))
-    time_both_ways(bench, contenders)
+    time_call_and_replay(bench, contenders)

@@ -10,7 +10,7 @@ from torch.nn.functional import silu
 
 from ..harness.job import Bench, Row
 from ..harness.measure import agreement, graphed, relative_error
-from .calls import Call, Contender, plugin_ops, time_both_ways
+from .calls import Call, Contender, plugin_ops, time_call_and_replay
 from .jagged import drawn_offsets, spread
 
 BMM = "jagged_dense_bmm_broadcast_add"
@@ -89,7 +89,7 @@ def bmm(bench: Bench, work: Matmuls) -> None:
         contenders.append(
             ({"workload": work.name, "contender": name} | size | checked, call, replay)
         )
-    time_both_ways(bench, contenders)
+    time_call_and_replay(bench, contenders)
 
 
 def _plain_gradients(
@@ -127,7 +127,7 @@ def bmm_backward(bench: Bench, work: Matmuls) -> None:
         "bytes": grad.nbytes + 2 * jagged.nbytes + 2 * dense.nbytes + bias.nbytes,
         **max(checks, key=lambda check: (not check["agrees"], check["error"])),
     }
-    time_both_ways(bench, [(row, call, replay)])
+    time_call_and_replay(bench, [(row, call, replay)])
 
 
 def hstu_call(work: Histories, device: str) -> tuple[Call, torch.Tensor, torch.Tensor]:
@@ -162,4 +162,4 @@ def hstu(bench: Bench, workloads: Sequence[Histories]) -> None:
         row = {"workload": work.name, "contender": "hstu_mha", "flops": hstu_flops(offsets)}
         row |= agreement(replay(), exact, relative_error(own, exact))
         contenders.append((row, call, replay))
-    time_both_ways(bench, contenders)
+    time_call_and_replay(bench, contenders)

@@ -156,12 +156,12 @@ def soak(bench: Bench, requests: int, clients: int) -> None:
 
 def overload(bench: Bench, seconds: int) -> None:
     require_wrk()
-    products = "\n".join(f"m{i + 1} = MatMul(m{i}, m0)" for i in range(40))
+    matmuls = "\n".join(f"m{i + 1} = MatMul(m{i}, m0)" for i in range(40))
     graph = f"""g (float[batch, 256, 1] x) => (float[batch, 256, 1] y) {{
         t = Transpose<perm = [0, 2, 1]>(x)
         outer = MatMul(x, t)
         m0 = Softmax(outer)
-        {products}
+        {matmuls}
         y = MatMul(m40, x)
     }}"""
     engine = engine_from_text(bench.folder, "heavy", graph, max_batch_size=8)
