@@ -173,39 +173,38 @@ def test_an_unknown_family_is_not_tuned():
 def test_a_comparison_alternates_its_order():
     order = []
     takes = {side: [partial(order.append, f"{side}{n}") for n in (0, 1)] for side in "ab"}
-    turns.take_turns(takes, seconds=1e9, rounds=2)
-    assert " ".join(order) == "a0 b0 b1 a1 b0 a0 a1 b1"
-    order.clear()
     turns.take_turns(takes, seconds=-1)
-    assert " ".join(order) == "a0 b0 b1 a1"
+    assert " ".join(order) == "a0 b0 b1 a1 b0 a0 a1 b1"
 
 
 def test_a_comparison_sees_through_drift_and_an_outlier():
-    theirs = [[1.0, 2.0, 4.0], [3.0, 1.0, 2.0], [1.0, 1.0, 1.0], []]
-    ours = [[1.03, 2.06, 40.0], [3.06, 1.02, 2.04], [1.05, 1.05, 1.05], []]
-    row = turns.compare(ours, theirs)
+    theirs = [[1.0, 2.0, 4.0], [3.0, 1.0, 2.0], [1.0, 1.0, 1.0]]
+    ours = [[1.03, 2.06, 40.0], [3.06, 1.02, 2.04], [1.04, 1.04, 1.04]]
+    row = turns.compare(ours, theirs) | {"workload": "w", "agrees": True, "difference": 0}
     assert row["ratio"] == pytest.approx(1.03)
-    assert row["process_ratios"] == pytest.approx([1.03, 1.02, 1.05])
-    assert "1.030  1.020 to 1.050      9" in turns.line(row | {"workload": "w"})
-    assert "WRONG" in turns.line(row | {"workload": "w", "agrees": False, "difference": 0.5})
+    assert row["process_ratios"] == pytest.approx([1.03, 1.02, 1.04])
+    assert "1.030  0.012  1.020 to 1.040      9  equal" in turns.line(row)
+    assert "WRONG" in turns.line(row | {"agrees": False, "difference": 0.5})
 
 
-def test_a_side_imports_its_own_serrate_or_fails(tmp_path):
-    packages = [tmp_path / "serrate" / name for name in ("plugins", "engine_builder", "server")]
+@pytest.mark.parametrize("inside", ["", "serrate"], ids=["checkout", "installation"])
+def test_a_side_imports_its_own_serrate_or_fails(tmp_path, inside):
+    packages = [tmp_path / "other" / inside / name for name in sides.FOLDERS]
     for package in packages:
         package.mkdir(parents=True)
         (package / "__init__.py").touch()
-    with sides.Side("other", tmp_path, tmp_path).process() as process:
-        assert process.submit(sides.verified_origin, tmp_path).result() == [*map(str, packages)]
+    side = sides.linked_side("other", sides.source_in(tmp_path / "other"), tmp_path / "side")
+    with side.process() as process:
+        assert process.submit(sides.verified_origin, side.site).result() == packages[0].parent
         (packages[2] / "__init__.py").unlink()
         with pytest.raises(ImportError, match=r"serrate\.server comes from .*, not from"):
-            process.submit(sides.verified_origin, tmp_path).result()
+            process.submit(sides.verified_origin, side.site).result()
 
 
 def test_a_folder_without_serrate_is_not_compared(tmp_path, capsys):
     with pytest.raises(SystemExit):
         compare_command.main(["--against", str(tmp_path), "--tiny"])
-    assert "has no serrate/" in capsys.readouterr().err
+    assert "lacks plugins/, engine_builder/ or server/" in capsys.readouterr().err
 
 
 def test_the_load_generator_counts_no_refusal_as_an_answer():

@@ -1,1 +1,1 @@
-"""Compares the speed of this checkout with that of other installations of Serrate."""
+"""Compares the speed of this checkout with that of other commits."""

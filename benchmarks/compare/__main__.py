@@ -1,6 +1,7 @@
-"""Compares the speed and the answers of this checkout with those of other installations."""
+"""Compares the speed and the answers of this checkout with those of other commits."""
 
 import argparse
+import math
 import os
 import sys
 import tempfile
@@ -23,17 +24,19 @@ from ..server.overhead import CONNECTIONS, INPUT, doubles
 from ..server.process import SERVE, Server, binary_body, http_request, started
 from . import work
 from .client import seconds_per_request
-from .sides import Side, link_checkout, verified_origin
+from .sides import ROOT, Side, linked_side, source_in, verified_origin
 from .turns import Times, compare, heading, line, take_turns
 
 _CHECKOUT = "this checkout"
-# The share of --seconds for each workload. A server's turns vary more than a GPU's.
-_RUN_SHARE, _SERVER_SHARE = 0.025, 0.06
+# Each workload's share of the time for turns. A server's turns vary more than a GPU's.
+_RUN_SHARE, _SERVER_SHARE = 0.1, 0.25
+# The turns get this share of --seconds even if the builds have used it up.
+_LEAST_SHARE = 0.2
 _SERVER_TURN_SECONDS = 0.08
 _CORES = sorted(os.sched_getaffinity(0))
 # Every side is timed on the same cores, because those of a virtual machine differ in speed.
-_SERVER_CORES, _CLIENT_CORES = (
-    (_CORES[-4:], _CORES[-6:-4]) if len(_CORES) >= 8 else (_CORES, _CORES)
+_RUN_CORES, _SERVER_CORES, _CLIENT_CORES = (
+    (_CORES[-1:], _CORES[-4:], _CORES[-6:-4]) if len(_CORES) >= 8 else [_CORES] * 3
 )
 _STARTED = time.monotonic()
 
@@ -43,7 +46,6 @@ class _Worker:
     """A process that runs a side's engines, and a server of the same side."""
 
     side: Side
-    folder: Path
     process: ProcessPoolExecutor
     server: Server
 
@@ -55,18 +57,22 @@ def _arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.compare", description=__doc__)
     add = parser.add_argument
     folders = {"type": Path, "nargs": "+", "action": "extend", "metavar": "DIR"}
-    add("--against", required=True, help="a folder that holds serrate/", **folders)
-    add("--processes", type=int, default=5, help="for each side (%(default)s)")
-    add("--seconds", type=float, default=210, help="how long the run should take (%(default)s)")
+    add("--against", required=True, help="a checkout, or a `pip install --target`", **folders)
+    add("--processes", type=int, default=8, help="for each side (%(default)s)")
+    add("--seconds", type=float, default=190, help="how long the run should take (%(default)s)")
     add("--json", type=Path, metavar="FILE", help="also write the results here, with every turn")
     add("--tiny", action="store_true", help="a dry run at toy sizes, which needs no GPU")
     options = parser.parse_args(argv)
-    for site in options.against:
-        if not (site / "serrate").is_dir():
-            parser.error(f"{str(site)!r} has no serrate/; install one with `pip install --target`")
-    for flag in ("seconds", "processes"):
-        if not getattr(options, flag) > 0:
-            parser.error(f"--{flag} is {getattr(options, flag)} but must be above 0")
+    for folder in options.against:
+        if source_in(folder) is None:
+            parser.error(
+                f"{str(folder)!r} lacks plugins/, engine_builder/ or server/; "
+                "name a checkout of Serrate, or the folder of a `pip install --target`"
+            )
+    if not 0 < options.seconds < math.inf:
+        parser.error(f"--seconds is {options.seconds} but must be finite and above 0")
+    if options.processes < 2:
+        parser.error(f"--processes is {options.processes} but a spread needs at least 2")
     if options.json and not options.json.parent.is_dir():
         parser.error(f"the folder of --json, {str(options.json.parent)!r}, does not exist")
     if not (options.tiny or has_gpu()):
@@ -108,7 +114,7 @@ def _prepare(plan: work.Plan, sides: list[Side], count: int, stack: ExitStack) -
         builders = {side: temporary.enter_context(side.process()) for side in sides}
         origins = {side: builders[side].submit(verified_origin, side.site) for side in sides}
         for side, builder in builders.items():
-            _log(f"{side.name} imports Serrate from {', '.join(origins[side].result())}")
+            _log(f"{side.name} imports Serrate from {origins[side].result()}")
             pending.append(builder.submit(work.build_ranker, plan, side.folder))
         places = [(side, side.folder / str(index)) for index in range(count) for side in sides]
         processes = [stack.enter_context(side.process()) for side, _ in places]
@@ -121,14 +127,17 @@ def _prepare(plan: work.Plan, sides: list[Side], count: int, stack: ExitStack) -
         builds = {s: builders[s].submit(work.build_encoder, plan, s.folder) for s in sides}
         pending += [builders[side].submit(verified_origin, side.site) for side in sides]
         workers = [
-            _Worker(side, folder, process, _start_server(side, engine.result(), stack))
-            for (side, folder), process, engine in zip(places, processes, trivial, strict=True)
+            _Worker(side, process, _start_server(side, engine.result(), stack))
+            for (side, _), process, engine in zip(places, processes, trivial, strict=True)
         ]
         for side, build in builds.items():
             _log(f"{side.name} built the encoder in {build.result():.1f} s, cold and under load")
         _results(pending)
-        _results(w.process.submit(work.load, plan, w.side.folder) for w in workers)
+        graphs = _results(w.process.submit(work.load, plan, w.side.folder) for w in workers)
+    for side, (encoder, ranker) in zip(sides, graphs, strict=False):
+        _log(f"{side.name} holds {encoder} CUDA graphs for the encoder and {ranker} for the ranker")
     for worker in workers:
+        worker.call(os.sched_setaffinity, 0, _RUN_CORES)
         worker.server.wait_until_ready()
         for thread in os.listdir(f"/proc/{worker.server.process.pid}/task"):
             with suppress(ProcessLookupError):
@@ -165,9 +174,6 @@ def _measure(
     def request_turn(worker: _Worker, connections: int) -> float:
         return seconds_per_request(worker.server.port, request, connections, _SERVER_TURN_SECONDS)
 
-    def build_turn(worker: _Worker) -> float:
-        return worker.call(work.build_turn, plan, worker.folder)
-
     for name in plan.workloads:
         turns = by_side(_Worker.call, work.run_turn, plan, name)
         yield name, take_turns(turns, _RUN_SHARE * seconds)
@@ -176,9 +182,6 @@ def _measure(
         with _pinned(_CLIENT_CORES):
             times = take_turns(by_side(request_turn, connections), _SERVER_SHARE * seconds)
         yield _server_name(connections), times
-    # One build a process, because a second would find the first one's caches.
-    left = seconds - (time.monotonic() - _STARTED)
-    yield "encoder build", take_turns(by_side(build_turn), left, rounds=1)
 
 
 def _compare(options: argparse.Namespace, folder: Path, stack: ExitStack) -> list[Row]:
@@ -186,18 +189,18 @@ def _compare(options: argparse.Namespace, folder: Path, stack: ExitStack) -> lis
     if options.tiny:
         encoder, ranking = Build("t5-tiny", TINY_WORKLOADS), TINY_RANKING
     plan = work.Plan(encoder, ranking, "cuda" if has_gpu() else "cpu", folder)
-    sites = {_CHECKOUT: link_checkout(folder / "site")}
-    sites |= {str(site): site.absolute() for site in options.against}
-    sides = [Side(name, site, Path(tempfile.mkdtemp(dir=folder))) for name, site in sites.items()]
+    sources = {_CHECKOUT: ROOT} | {str(other): source_in(other) for other in options.against}
+    sides = [linked_side(*each, folder / str(n)) for n, each in enumerate(sources.items())]
     workers = _prepare(plan, sides, options.processes, stack)
     checks, results = _check_answers(plan, workers), Results(describe_machine(), [])
-    for name, times in _measure(plan, workers, options.seconds):
+    left = options.seconds - (time.monotonic() - _STARTED)
+    for name, times in _measure(plan, workers, max(left, _LEAST_SHARE * options.seconds)):
         for side in sides[1:]:
             row = {"workload": name, "against": side.name}
             row |= compare(times[_CHECKOUT], times[side.name])
-            if both := checks.get((_CHECKOUT, name), []) + checks.get((side.name, name), []):
-                row["agrees"] = all(check["agrees"] for check in both)
-                row["difference"] = max(check["difference"] for check in both)
+            both = checks[_CHECKOUT, name] + checks[side.name, name]
+            row["agrees"] = all(check["agrees"] for check in both)
+            row["difference"] = max(check["difference"] for check in both)
             results.rows.append(row | {"times": times[_CHECKOUT], "their_times": times[side.name]})
             _log(line(row))
         # Written at every workload, so that a run cut short keeps what it measured.

@@ -1,4 +1,4 @@
-"""A side is one installation of Serrate, with processes that import it and no other.
+"""A side is one copy of Serrate, with processes that import it and no other.
 
 A new process imports this module before it has chosen its side, so it must not import Serrate.
 """
@@ -6,14 +6,14 @@ A new process imports this module before it has chosen its side, so it must not 
 import multiprocessing
 import os
 import sys
-import tomllib
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-_PACKAGES = ("serrate.plugins", "serrate.engine_builder", "serrate.server")
+FOLDERS = ("plugins", "engine_builder", "server")
+_PACKAGES = tuple(f"serrate.{folder}" for folder in FOLDERS)
 
 
 @dataclass(frozen=True)
@@ -42,17 +42,23 @@ def _enter(side: Side) -> None:
     sys.path.insert(0, str(side.site))
 
 
-def link_checkout(site: Path) -> Path:
-    """Lays this checkout out as an installation, whichever Serrate the environment holds."""
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))
+def source_in(folder: Path) -> Path | None:
+    """Where the packages are: at the top of a checkout, or in an installation's serrate/."""
+    places = (folder, folder / "serrate")
+    return next((p for p in places if all((p / name).is_dir() for name in FOLDERS)), None)
+
+
+def linked_side(name: str, source: Path, folder: Path) -> Side:
+    """Every side is imported through a link, so that a checkout needs no installing."""
+    site = folder / "site"
     (site / "serrate").mkdir(parents=True)
-    for package, source in project["tool"]["setuptools"]["package-dir"].items():
-        site.joinpath(*package.split(".")).symlink_to(ROOT / source)
-    return site
+    for package in FOLDERS:
+        (site / "serrate" / package).symlink_to(source.resolve() / package)
+    return Side(name, site, folder)
 
 
-def verified_origin(site: str | Path) -> list[str]:
-    """The real folders of Serrate's packages. Raises if any module comes from outside `site`.
+def verified_origin(site: str | Path) -> Path:
+    """The real folder of Serrate's packages. Raises if any module comes from outside `site`.
 
     `serrate` is a namespace package, so Python would fill a gap from another installation.
     """
@@ -63,5 +69,5 @@ def verified_origin(site: str | Path) -> list[str]:
     for name, file in files.items():
         home = Path(site, *name.split(".")[:2]).resolve()
         if file is None or not Path(file).resolve().is_relative_to(home):
-            raise ImportError(f"{name} comes from {file}, not from {home}; install it there whole")
-    return [str(Path(site, *name.split(".")).resolve()) for name in _PACKAGES]
+            raise ImportError(f"{name} comes from {file}, not from {home}, which lacks it")
+    return Path(site, "serrate", FOLDERS[0]).resolve().parent

@@ -1,7 +1,5 @@
 """What the processes of a side do. They use only Serrate's public API, so any release will do."""
 
-import gc
-import shutil
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -53,7 +51,6 @@ def save_references(plan: Plan) -> None:
 
 
 def build_trivial(folder: Path) -> Path:
-    """Also imports the builder, which keeps that out of the time of a later build."""
     folder.mkdir(parents=True)
     return trivial(folder)[0]
 
@@ -65,19 +62,11 @@ def build_ranker(plan: Plan, folder: Path) -> None:
 def build_encoder(plan: Plan, folder: Path) -> float:
     """Returns the seconds that the build took."""
     source = stock_file(plan.bench(), plan.encoder.model, plan.encoder.source)
-    # A full collection takes 0.1 s or more, and earlier work decides whether one falls due now.
-    gc.collect()
     return seconds_of(partial(engine_from_stock, plan.bench(folder), plan.encoder, source))
 
 
-def build_turn(plan: Plan, folder: Path) -> float:
-    seconds = build_encoder(plan, folder)
-    # Otherwise the weights would be written back to the disk during the next turn.
-    shutil.rmtree(plan.encoder.path(plan.bench(folder)))
-    return seconds
-
-
-def load(plan: Plan, folder: Path) -> None:
+def load(plan: Plan, folder: Path) -> tuple[int, int]:
+    """Returns the numbers of CUDA graphs that the encoder and the ranker then hold."""
     encoder = engine_builder.load_engine(plan.encoder.path(plan.bench(folder)), plan.device)
     ranker = engine_builder.load_engine(folder / "ranker.engine", plan.device)
     for name, workload in zip(plan.workloads[:-1], plan.encoder.workloads, strict=True):
@@ -89,6 +78,7 @@ def load(plan: Plan, folder: Path) -> None:
         # A shape gets its CUDA graph when it recurs.
         for _ in range(5):
             call()
+    return encoder.graph_count, ranker.graph_count
 
 
 def save_answers(plan: Plan) -> None:
