@@ -46,7 +46,7 @@ def compare(ours: Sequence[Sequence[float]], theirs: Sequence[Sequence[float]]) 
 
 def heading(against: str) -> str:
     return (
-        f"This checkout against {against}. A ratio above 1 means that this checkout is slower.\n"
+        f"This checkout against {against!r}. A ratio above 1 means that it is slower.\n"
         f"{'':26}{'this, us':>10}{'other, us':>11}{'ratio':>7}{'+-':>7}{'by process':>16}"
         f"{'turns':>7}  answers"
     )
