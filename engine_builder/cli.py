@@ -69,7 +69,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--keep-padding", action="store_true", help="compute padded positions too")
     add("--no-check", action="store_true", help="do not compare the engine with the model")
     add("--memPoolSize", metavar="workspace:MiB", help="TensorRT's workspace limit")
-    add("--onnx", metavar="MODEL", help="trtexec's way to name the model")
+    add("--onnx", metavar="MODEL", help="the model, as trtexec takes it")
     add("--quiet", action="store_true", help="show no progress")
     add("--verbose", action="store_true", help="show details, and a traceback on failure")
     return parser

@@ -25,7 +25,7 @@ def needs_exact_arithmetic() -> bool:
 
 @contextmanager
 def exact_arithmetic(*more: Any) -> Iterator[None]:
-    """No autograd, autocast or TF32 products, whatever the calling program has turned on.
+    """No autograd, autocast or TF32 matmuls, whatever the calling program has turned on.
 
     `more` are other switches of `torch.backends`.
     """

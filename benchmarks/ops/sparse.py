@@ -51,7 +51,7 @@ def _engine_steps(x: torch.Tensor, weight: torch.Tensor) -> dict[str, Call]:
     steps = {}
     for name, column_major in (("engine step", True), ("engine step, row-major", False))[: 2 - few]:
         plan = fused_nodes.Linear([], column_major=column_major)
-        matmul = sparse_timing.product_of(plan, sparse, len(x), algorithm)
+        matmul = sparse_timing.sparse_matmul(plan, sparse, len(x), algorithm)
         steps[name] = lambda matmul=matmul: matmul(x)
     return steps
 

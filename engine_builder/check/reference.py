@@ -14,7 +14,7 @@ from ..graph.conversions import array_from_tensor, tensor_from_array
 from ..graph.edit import Editor, copy_graph, tidy, widen
 from ..graph.kept_types import types_kept
 from ..graph.walk import Graph, names, variables
-from ..passes.precision import scalable_products
+from ..passes.precision import scalable_matmuls
 
 
 class Reference:
@@ -24,7 +24,7 @@ class Reference:
         with types_kept(graph):
             widen(graph)
         self._outputs = names(graph.outputs)
-        # The largest magnitude into or out of each product, over all runs.
+        # The largest magnitude into or out of each matmul, over all runs.
         self.peaks: dict[str, float] = {}
         self._peak_owners = _add_peak_outputs(graph) if measure_peaks else []
         self._program: Program = onnxruntime.program_from_graph(graph, reference=True)
@@ -49,7 +49,7 @@ class Reference:
 
 def _add_peak_outputs(graph: Graph) -> Sequence[str]:
     editor, owners = Editor(graph), []
-    for node in scalable_products(graph):
+    for node in scalable_matmuls(graph):
         for tensor in variables([node.inputs[0], node.outputs[0]]):
             magnitude = editor.add("Abs", [tensor], FP32, tensor.shape)
             graph.outputs.append(editor.add("ReduceMax", [magnitude], FP32, [], keepdims=0))

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 import ml_dtypes
 import numpy as np
-import onnx_graphsurgeon as gs
 import torch
 
 from ..backends import pytorch
@@ -25,7 +24,7 @@ from ..graph.conversions import (
 )
 from ..graph.edit import copy_graph
 from ..graph.kept_types import types_kept
-from ..graph.walk import Graph, is_constant, names, present, unique
+from ..graph.walk import Graph, gs, is_constant, names, present, unique
 
 MULTIPLE = 3
 # Two roundings of the result. For fp32, what long sums in another order can differ by: that is

@@ -5,16 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import onnx_graphsurgeon
 import sympy
 
 from ..format.dims import Dim, is_polynomial, plain, symbols_in
 from ..format.dtypes import FP32, INT64, NARROW
 from .conversions import converted, numpy_from_onnx, onnx_from_numpy
-from .walk import Graph, Node, Tensor, ancestors, is_constant, present
-
-# Its annotations leave out that most arguments may be None.
-gs: Any = onnx_graphsurgeon
+from .walk import Graph, Node, Tensor, ancestors, gs, is_constant, present
 
 
 class Editor:

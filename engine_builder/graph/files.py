@@ -8,9 +8,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnx.inliner
-import onnx_graphsurgeon as gs
 from google.protobuf.message import DecodeError
-from onnx_graphsurgeon.exporters.onnx_exporter import OnnxExporter
 from onnx_graphsurgeon.logger import G_LOGGER
 
 from ..errors import BuildError
@@ -18,7 +16,7 @@ from ..format.dims import dim_text, parse_dim
 from .control_flow import close_control_flow, inner_nodes, is_control, opened_node
 from .conversions import contiguous, numpy_from_onnx, onnx_from_numpy
 from .packed_weights import unpack_weights
-from .walk import Graph, Tensor, is_constant, present, unique
+from .walk import Graph, OnnxExporter, Tensor, gs, is_constant, present, unique
 
 _INLINE_BYTES = 4096
 _ALIGNMENT = 64
@@ -98,7 +96,7 @@ def graph_from_model(model: onnx.ModelProto, folder: Path) -> Graph:
     graph.import_domains = [copy.deepcopy(entry) for entry in model.opset_import]
     files: dict[Path, np.ndarray] = {}
     held = [value for node in graph.nodes for value in node.attrs.values() if is_constant(value)]
-    tensors: list[Tensor] = [*graph.tensors().values(), *held]
+    tensors: list[Any] = [*graph.tensors().values(), *held]
     for tensor in tensors:
         if not is_constant(tensor):
             code = tensor.dtype

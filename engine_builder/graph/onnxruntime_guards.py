@@ -1,4 +1,4 @@
-"""What the installed ONNX Runtime lacks, or computes wrongly without saying so."""
+"""What the installed ONNX Runtime lacks, computes wrongly without saying so, or crashes on."""
 
 import re
 from collections.abc import Mapping
@@ -18,6 +18,8 @@ from .walk import Graph, is_constant
 
 # Versions that only allow more: other ranks or types, which ONNX Runtime then refuses by itself.
 _ONLY_WIDENED = {(name, 29) for name in ("Gemm", "GatherND", "ScatterElements", "ScatterND")}
+_DIVISIONS = ("Div", "Mod")
+_LOOKUP = re.compile(r"Name:'the sign for (.*?)' Status")
 
 
 class Unsupported(Exception):
@@ -89,12 +91,15 @@ def _refuse_known_faults(node: onnx.NodeProto) -> None:
         )
 
 
-_DIVISIONS = ("Div", "Mod")
-_LOOKUP = re.compile(r"Name:'the sign for (.*?)' Status")
-
-
 def guard_divisions(model: onnx.ModelProto, graph: Graph) -> None:
-    """`model` is the export of `graph`, with its control flow opened."""
+    """Keeps ONNX Runtime from the integer divisions on which a CPU ends the process.
+
+        a / b  ->  a / (b * sign) * sign        a % b  ->  a % (b * sign)
+
+    `sign` is -1 for a divisor of -1, so the lowest integer wraps around, as in a multiplication.
+    It is looked up in a table with no entry for a divisor of 0, on which ONNX Runtime 1.23 ends
+    too. `model` is the export of `graph`, with its control flow opened.
+    """
     types = {}
     for node in graph.nodes:
         if node.op in _DIVISIONS and _is_whole((divisor := node.inputs[1]).dtype):

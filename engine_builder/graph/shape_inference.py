@@ -5,7 +5,6 @@ from functools import lru_cache
 from typing import Any
 
 import onnx_ir as ir
-from onnx_graphsurgeon.exporters.onnx_exporter import OnnxExporter
 from onnx_shape_inference import ShapeInferenceContext, registry
 
 from ...plugins.adapters.onnx_node import arguments_from_node
@@ -18,7 +17,7 @@ from .conversions import NUMPY_FROM_TORCH, TORCH_FROM_NUMPY, onnx_from_numpy
 from .plugin_nodes import op_of, size_positions
 from .shape_rules import corrected_shapes, derived_elements
 from .subgraphs import Bodies
-from .walk import Graph, Node, Tensor, describe, is_constant, present
+from .walk import Graph, Node, OnnxExporter, Tensor, describe, is_constant, present
 
 _LARGEST_READ = 1024
 

@@ -21,6 +21,8 @@ Shape = list[Dim | None]
 _OPEN_END = 2**31 - 1
 _BROADCASTING = ELEMENTWISE | {"BitShift", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "Mean", "PRelu"}
 _POOLS = ("AveragePool", "LpPool", "MaxPool")
+# A size times a whole number of 256ths is exact in fp32 while the result is below 65,536.
+_EXACT_SCALES = 256
 
 
 def corrected_shapes(node: Node, elements: Elements) -> list[Shape | None]:
@@ -195,10 +197,6 @@ def _position(bound: Dim, size: Dim) -> Dim | None:
     if value.is_nonnegative:
         return sympy.Min(value, size)
     return sympy.Max(0, size + value) if value.is_negative else None
-
-
-# A size times a whole number of 256ths is exact in fp32 while the result is below 65,536.
-_EXACT_SCALES = 256
 
 
 def reshaped(node: Node, target: Sequence[Dim] | None) -> list[Dim | None] | None:

@@ -1,15 +1,18 @@
-"""Questions about a graph. Nothing here changes one."""
+"""The types of a graph, and questions about one. Nothing here changes a graph."""
 
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Protocol
 
-import onnx_graphsurgeon as gs
+import numpy as np
+import onnx_graphsurgeon
+from onnx_graphsurgeon.exporters import onnx_exporter
 
-# onnx-graphsurgeon's classes. Its annotations leave out most of their fields.
-Graph: TypeAlias = Any
-Node: TypeAlias = Any
-Tensor: TypeAlias = Any
+from ..format.dims import Dim
+
+# For making and writing graphs. The annotations leave out that most arguments may be None.
+gs: Any = onnx_graphsurgeon
+OnnxExporter: Any = onnx_exporter.OnnxExporter
 
 SHAPE_READERS = frozenset({"Shape", "Size"})
 RESHAPES = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity"})
@@ -23,6 +26,46 @@ ELEMENTWISE = frozenset(
     Where Xor""".split()  # noqa: SIM905
 )
 _LISTED = 5
+
+
+# onnx-graphsurgeon's classes, as they are used here. Its own annotations leave out most fields.
+class Tensor(Protocol):
+    """A constant, a variable, or with an empty name a missing optional."""
+
+    name: str
+    # Either is None until it is inferred, which most code relies on. `| Any` spares it the test.
+    dtype: np.dtype | Any
+    shape: list[Dim] | Any
+    # A constant has values. A variable has ONNX's kind of type, such as "tensor_type".
+    values: np.ndarray
+    type: str | None
+    # The node that makes it, if one does, and those that read it.
+    inputs: list["Node"]
+    outputs: list["Node"]
+
+    def copy(self) -> "Tensor": ...
+    def to_constant(self, values: np.ndarray) -> "Tensor": ...
+
+
+class Node(Protocol):
+    op: str
+    name: str
+    domain: str | None
+    attrs: dict[str, Any]
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+
+
+class Graph(Protocol):
+    name: str
+    # In running order.
+    nodes: list[Node]
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    opset: int
+    import_domains: Any
+
+    def tensors(self) -> dict[str, Tensor]: ...
 
 
 class Declined(Exception):
@@ -55,13 +98,13 @@ def names(tensors: Iterable[Tensor]) -> list[str]:
     return [tensor.name for tensor in tensors]
 
 
-def producer(tensor: Tensor, *ops: str) -> Node:
+def producer(tensor: Tensor, *ops: str) -> Node | None:
     """The node that makes `tensor`. None if there is none, or it is not one of `ops`."""
     node = tensor.inputs[0] if tensor.inputs else None
     return node if node is not None and (not ops or node.op in ops) else None
 
 
-def only_reader(tensor: Tensor, *ops: str) -> Node:
+def only_reader(tensor: Tensor, *ops: str) -> Node | None:
     """The one node that reads `tensor`. None if there are more, or it is not one of `ops`."""
     node = tensor.outputs[0] if len(tensor.outputs) == 1 else None
     return node if node is not None and (not ops or node.op in ops) else None
@@ -93,7 +136,7 @@ def ancestors(
 ) -> list[Node]:
     """The nodes that compute `tensors`, in running order, going no further up than `stop`."""
     order, seen = [], set()
-    stack = [(tensor, False) for tensor in reversed(list(tensors))]
+    stack: list[tuple[Any, bool]] = [(tensor, False) for tensor in reversed(list(tensors))]
     while stack:
         item, finished = stack.pop()
         if finished:

@@ -1,8 +1,8 @@
 """Lowers an fp32 graph to fp16 or bf16. Inputs and outputs keep their types.
 
-Products, attention and embedding tables go narrow. Other arithmetic (norms, activations, softmax,
+Matmuls, attention and embedding tables go narrow. Other arithmetic (norms, activations, softmax,
 pooling) stays in fp32, which is free once a backend fuses it. The residual stream is narrow in
-bf16 and fp32 in fp16, whose range T5 exceeds. For the same reason an fp16 product whose input or
+bf16 and fp32 in fp16, whose range T5 exceeds. For the same reason an fp16 matmul whose input or
 result comes near that range is scaled down by a power of two and back up in fp32.
 """
 
@@ -32,7 +32,7 @@ from ..graph.walk import (
     unique,
 )
 
-_PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum")
+_MATMULS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum")
 # These give their first input's type and do no arithmetic.
 _MOVES = RESHAPES | SHAPE_READERS | {"Transpose", "Slice", "Split", "Gather", "Expand", "Relu"}
 # What a sample's peak is scaled to. fp16 ends 32 times higher, for inputs unlike the samples.
@@ -66,8 +66,8 @@ def widen_inside(graph: Graph) -> None:
     _tidy_casts(graph)
 
 
-def scalable_products(graph: Graph) -> list[Node]:
-    """The products that `narrow` can scale, so the ones whose peaks are worth measuring."""
+def scalable_matmuls(graph: Graph) -> list[Node]:
+    """The matmuls that `narrow` can scale, so the ones whose peaks are worth measuring."""
     return [
         node
         for node in graph.nodes
@@ -76,11 +76,11 @@ def scalable_products(graph: Graph) -> list[Node]:
 
 
 def narrow(graph: Graph, dtype: np.dtype, peaks: Mapping[str, float]) -> int:
-    """`peaks` has the largest magnitude into or out of each product. Returns how many it scaled."""
+    """`peaks` has the largest magnitude into or out of each matmul. Returns how many it scaled."""
     editor = Editor(graph)
     outputs = {tensor.name for tensor in graph.outputs}
     was_wide = {t.name for n in graph.nodes for t in (*n.inputs, *n.outputs) if t.dtype == FP32}
-    # Results of a product with a weight, with or without its bias.
+    # Results of a matmul with a weight, with or without its bias.
     projections: set[str] = set()
     # Results that are too large for fp16, scaled back up.
     large: set[str] = set()
@@ -93,7 +93,7 @@ def narrow(graph: Graph, dtype: np.dtype, peaks: Mapping[str, float]) -> int:
         first, wanted, shrink = node.inputs[0], FP32, 1.0
         if node.outputs[0].name in outputs or keeps_types(node):
             pass
-        elif node.op in _PRODUCTS:
+        elif node.op in _MATMULS:
             peak = peaks.get(node.name, 0)
             wanted = dtype if _can_narrow(node, dtype) and math.isfinite(peak) else FP32
             if wanted == FP16 and peak > _FP16_PEAK:
@@ -146,11 +146,11 @@ def _narrow_before_joining(graph: Graph, dtype: np.dtype) -> None:
                 set_input(node, index, editor.cast(part, dtype))
 
 
-def _can_narrow(product: Node, dtype: np.dtype) -> bool:
+def _can_narrow(matmul: Node, dtype: np.dtype) -> bool:
     """Not where an operand is whole numbers: bf16 would round rotary positions past 256."""
-    sources = (origin(tensor, _MOVES | {"Cast"}) for tensor in present(product.inputs))
+    sources = (origin(tensor, _MOVES | {"Cast"}) for tensor in present(matmul.inputs))
     counts = any(tensor.dtype is not None and tensor.dtype.kind in "iu" for tensor in sources)
-    return not counts and _fit(product.inputs, dtype)
+    return not counts and _fit(matmul.inputs, dtype)
 
 
 def _fit(tensors: Iterable[Tensor], dtype: np.dtype) -> bool:

@@ -98,7 +98,7 @@ def set_precision(rewritten: Rewritten, precision: str, peaks: Mapping[str, floa
     logger.info("converting to %s", precision)
     widen_inside(rewritten.graph)
     scaled = precision != "fp32" and narrow(rewritten.graph, PRECISIONS[precision], peaks)
-    return [f"precision: scaled {scaled} products that come near fp16's range"] if scaled else []
+    return [f"precision: scaled {scaled} matmuls that come near fp16's range"] if scaled else []
 
 
 def _info(tensor: Tensor, dims: set[str]) -> TensorInfo:

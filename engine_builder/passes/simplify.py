@@ -33,9 +33,11 @@ from ..graph.walk import (
     scalar_of,
     variables,
 )
-from .attention.onnx_node import spell_out_attention
+from .attention.standard_node import spell_out_attention
 
 _SMALL = 4096
+_LARGEST = float(np.finfo(FP16).max)
+_ANY = RESHAPES | COMPARISONS | {"Cast", "ReduceMax", "ReduceSum"}
 
 
 def simplify(graph: Graph) -> dict[str, int]:
@@ -145,12 +147,14 @@ def _identity(node: Node) -> Hashable:
     return (node.domain, node.op, tuple(map(key, node.inputs)), attributes, wanted)
 
 
-_LARGEST = float(np.finfo(FP16).max)
-_ANY = RESHAPES | COMPARISONS | {"Cast", "ReduceMax", "ReduceSum"}
-
-
 def is_overflow_guard(node: Node, graph: Graph) -> bool:
-    """Whether the node is that `where`, which its last input can then stand in for."""
+    """Whether the node is the `where` of the clamp that T5 has after each block in fp16.
+
+        limit = where(isinf(hidden).any(), 64504, 65504);  hidden = clamp(hidden, -limit, limit)
+
+    The test reads every token of the batch, so it would rule out removing padding. A fixed limit
+    of 65504 gives the same values until one overflows, and still makes that one finite.
+    """
     if node.op != "Where" or node.outputs[0].shape != list(node.inputs[2].shape or ()):
         return False
     test, lowered, usual = node.inputs

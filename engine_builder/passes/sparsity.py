@@ -1,6 +1,6 @@
 """Finds the weights of linear layers, prunes them to 2:4, and packs those that are.
 
-A weight is 2:4 if each aligned four along the axis that a product sums over has two zeros.
+A weight is 2:4 if each aligned four along the axis that a matmul sums over has two zeros.
 """
 
 import logging
@@ -60,10 +60,10 @@ def _layers(graph: Graph) -> tuple[list[_Layer], list[str]]:
         if len(weight.shape) != 2 or weight.dtype not in FLOATS or not weight.values.size:
             continue
         uses = list(_uses(weight, False))
-        products = [(node.name, weight, axis) for node, axis in uses if axis is not None]
-        if not products:
+        matmuls = [(node.name, weight, axis) for node, axis in uses if axis is not None]
+        if not matmuls:
             continue
-        layer = _Layer(*products[0])
+        layer = _Layer(*matmuls[0])
         if len({axis for _, axis in uses}) > 1:
             declined["the weight has another use, as a tied embedding does"].append(layer.name)
         elif layer.matrix.shape[0] % WIDTH_MULTIPLE or layer.matrix.shape[1] % DEPTH_MULTIPLE:
@@ -103,7 +103,7 @@ def pack_sparse_weights(graph: Graph) -> list[str]:
             pack_weight(editor, layer.weight, layer.depth_axis, layer.name)
     if found:
         tidy(graph)
-    unused = "2:4 but in fp32, which has no sparse product; use --precision bf16 or fp16 on a GPU"
+    unused = "2:4 but in fp32, which has no sparse matmul; use --precision bf16 or fp16 on a GPU"
     return [
         f"sparsity: {listed(names)} ({width} x {depth}): "
         + ("2:4, stored packed" if packed else unused)

@@ -52,13 +52,9 @@ class Parts:
         }
 
 
-def spans_node(graph: Graph) -> Node:
-    return next(iter(_nodes(graph, "Spans")), None)
-
-
 def parts_from_graph(graph: Graph) -> Parts | None:
     """None if the graph has no packed core."""
-    spans = spans_node(graph)
+    spans = next(iter(_nodes(graph, "Spans")), None)
     if spans is None:
         return None
     packs, unpacks, editor = _nodes(graph, "Pack"), _nodes(graph, "Unpack"), Editor(graph)
@@ -101,4 +97,4 @@ def _nodes(graph: Graph, op: str) -> list[Node]:
 
 
 def _is_edge(tensor: Tensor) -> bool:
-    return producer(tensor).domain == RUNTIME_DOMAIN
+    return tensor.inputs[0].domain == RUNTIME_DOMAIN

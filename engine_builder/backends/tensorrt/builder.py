@@ -15,7 +15,7 @@ from ...errors import BackendError, first_line
 from ...format.config import Ranges
 from ...graph.files import write_graph
 from ...graph.walk import Graph, describe
-from .cache import CacheFile
+from .cache_file import CacheFile
 from .library import (
     Gpu,
     complaint,
@@ -191,7 +191,7 @@ def _parse_error(parser: Any, graph: Graph) -> Exception:
 
 def _reason(error: Any) -> str:
     said = shortened(error.desc())
-    # The parser's ways to say that it lacks an operator altogether.
+    # The parser gives either message for an operator that it lacks altogether.
     if said == "false" or "Plugin not found" in said:
         return "TensorRT has no such operator"
     return f"TensorRT says: {said[:200]}"

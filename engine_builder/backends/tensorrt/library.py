@@ -1,4 +1,4 @@
-"""Imports TensorRT, and turns what it logs into the reasons for errors."""
+"""Imports TensorRT, finds the GPU, and turns what TensorRT logs into the reasons for errors."""
 
 import logging
 import re
@@ -91,7 +91,7 @@ def create(trt: TensorRT, name: str) -> Any:
     try:
         return getattr(trt, name)(shared_logger(trt))
     except TypeError:
-        # pybind11's way to say that the factory returned null.
+        # pybind11 raises this when the factory returns null.
         raise BackendError(
             f"{flavour(trt)} {trt.__version__} cannot start: {complaint()}; it needs a GPU and a "
             "driver as new as its CUDA version, or use --backend torch"

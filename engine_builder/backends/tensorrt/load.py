@@ -13,7 +13,7 @@ from ...graph.edit import Editor, graph_from_nodes
 from ...graph.walk import Graph, Node, describe, names, present
 from .. import pytorch
 from ..program import Program, Step
-from .cache import CacheFile
+from .cache_file import CacheFile
 from .enqueue_step import enqueue_step
 from .library import complaint, create, forget_complaints, library
 from .manifest import MANIFEST, StepRecord, read_manifest

@@ -23,7 +23,7 @@ from .builder import BuildFailed, NodesRefused, Settings, write_plan
 from .layers import make_plugin_layers
 from .library import is_rtx
 from .placement import BYTES, COMPUTED
-from .rtx_rewrites import split_fp32_products, stack_products
+from .rtx_rewrites import split_fp32_matmuls, stack_matmuls
 
 _MOST_THREADS = 8
 # When a plan of these fails, the limits or the machine are at fault, and the user should hear it.
@@ -125,8 +125,8 @@ class PlanSet:
             if tensor.dtype not in COMPUTED and all(n.op in SHAPE_READERS for n in tensor.outputs):
                 tensor.dtype = BOOL
         if is_rtx(self._settings.trt):
-            stacks = stack_products(part)
-            split_fp32_products(part)
+            stacks = stack_matmuls(part)
+            split_fp32_matmuls(part)
         make_plugin_layers(part)
         return part, stacks
 

@@ -13,7 +13,7 @@ from ....plugins.adapters.tensorrt_call import ALIGNMENT
 from ....plugins.adapters.tensorrt_values import TensorRT, torch_types
 from ...errors import EngineError
 from ..program import Run, Step
-from .cache import CacheFile
+from .cache_file import CacheFile
 from .library import complaint, forget_complaints, is_rtx
 from .manifest import StepRecord
 
@@ -31,6 +31,8 @@ _MOST_SAVED_BYTES = 2**28
 
 
 class ContextFactory:
+    """Makes an engine's execution contexts, and keeps the kernels that TensorRT-RTX compiles."""
+
     def __init__(self, trt: TensorRT, runtime: Any, store: CacheFile | bytes) -> None:
         """`store` is where compiled kernels are kept, or some to start from."""
         # The runtime must outlive its engines.

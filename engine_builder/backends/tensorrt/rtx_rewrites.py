@@ -1,10 +1,4 @@
-"""Keeps fp32's accuracy on TensorRT-RTX, which multiplies in TF32 whatever its flags say.
-
-    f(x, w)  ->  f(high(x), high(w)) + (f(x - high(x), w) + f(high(x), w - high(w)))
-
-`high` rounds to bf16, which TF32 holds exactly. The other two terms are 256 times smaller, and so
-is what TF32 loses of them.
-"""
+"""The rewrites of matmuls that a plan for TensorRT-RTX needs."""
 
 from collections import defaultdict
 
@@ -17,9 +11,18 @@ from ...graph.walk import Graph, Tensor, is_constant, names, origin, producer
 
 # Linear in each of their first two inputs. A third input is added.
 _BILINEAR = ("MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum")
+# Each result then starts at an address that vector loads take.
+_ROW_BYTES = 16
 
 
-def split_fp32_products(graph: Graph) -> None:
+def split_fp32_matmuls(graph: Graph) -> None:
+    """Keeps fp32's accuracy on TensorRT-RTX, which multiplies in TF32 whatever its flags say.
+
+        f(x, w)  ->  f(high(x), high(w)) + (f(x - high(x), w) + f(high(x), w - high(w)))
+
+    `high` rounds to bf16, which TF32 holds exactly. The other two terms are 256 times smaller, and
+    so is what TF32 loses of them.
+    """
     editor, halves = Editor(graph), {}
     for node in list(graph.nodes):
         if node.domain or node.op not in _BILINEAR or node.outputs[0].dtype != FP32:
@@ -59,12 +62,14 @@ def _finite(editor: Editor, correction: Tensor) -> Tensor:
     )
 
 
-# Each result then starts at an address that vector loads take.
-_ROW_BYTES = 16
+def stack_matmuls(graph: Graph) -> dict[str, list[str]]:
+    """Makes one matmul of those that read the same rows and leave the plan, as q, k and v do.
 
+        x[T, K] @ a[K, N], x @ b[K, N]  ->  x @ stack(a, b)[2, K, N]
 
-def stack_products(graph: Graph) -> dict[str, list[str]]:
-    """Returns each new output with the outputs that it replaces."""
+    A plugin takes only dense tensors, so the results are stacked and not set side by side. Returns
+    each new output with the outputs that it replaces.
+    """
     editor, groups, stacks = Editor(graph), defaultdict(list), {}
     for output in graph.outputs:
         if not output.outputs and (found := _linear(output)):
@@ -96,10 +101,10 @@ def _linear(output: Tensor) -> list[Tensor] | None:
         result, *bias = sorted(add.inputs, key=is_constant)
         if not is_constant(bias[0]) or list(bias[0].shape) != list(output.shape[-1:]):
             return None
-    product = producer(result, "MatMul")
-    if product is None or (bias and len(result.outputs) > 1):
+    matmul = producer(result, "MatMul")
+    if matmul is None or (bias and len(result.outputs) > 1):
         return None
-    rows, weight = product.inputs
+    rows, weight = matmul.inputs
     if (
         is_constant(rows)
         or not is_constant(weight)

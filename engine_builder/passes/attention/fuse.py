@@ -3,13 +3,13 @@
     Softmax(MatMul(q, k) * scale + bias + mask) @ v     [batch, heads, length, ...]
  -> jagged_attention(q, k, v, offsets, table, key_mask)  [batch * length, heads, ...]
 
-This file finds the skeleton. `attention_terms` works out what is added to the scores.
+This file finds the skeleton. `terms.py` works out what is added to the scores.
 """
 
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from ....plugins.attention.operands import MAX_HEAD_SIZE
@@ -33,9 +33,10 @@ from ...graph.walk import (
     producer,
     scalar_of,
 )
+from ..packing.core import Layer
 from ..packing.pack import reaches_keyless_queries
 from ..reshapes import collapse_layouts
-from .terms import MASKED, Layer, Scores, TermReader, Terms
+from .terms import MASKED, Scores, TermReader, Terms
 
 _SCORE_STEPS = ("Add", "Sub", "Mul", "Div", "Cast", "Where", "Max")
 _PACKAGED = ("Attention", "MultiHeadAttention", "GroupQueryAttention")
@@ -51,13 +52,14 @@ class _Match(NamedTuple):
 
 @dataclass
 class Fusion:
-    layers: list[Layer] = field(default_factory=list)
+    layers: list[Layer]
+    terms: list[Terms]
     # (the Softmax's name, the reason)
-    declined: list[tuple[str, str]] = field(default_factory=list)
+    declined: list[tuple[str, str]]
 
     def notes(self) -> list[str]:
         total = len(self.layers) + len(self.declined)
-        kinds = Counter(layer.terms.describe() for layer in self.layers)
+        kinds = Counter(terms.describe() for terms in self.terms)
         notes = [f"attention: fused {count} of {total} ({kind})" for kind, count in kinds.items()]
         for reason, count in Counter(reason for _, reason in self.declined).items():
             first = next(name for name, why in self.declined if why == reason)
@@ -75,7 +77,7 @@ def fuse_attention(graph: Graph, limits: Limits) -> Fusion:
         reason = "it is causal, and padding on the left, which has no key, may reach an output"
         declined += [(match.softmax.name, reason) for match in keyless]
         matches = [match for match in matches if not (match.terms.causal and match.terms.mask)]
-    return Fusion(_fuse(graph, matches), declined)
+    return Fusion(_fuse(graph, matches), [match.terms for match in matches], declined)
 
 
 def _keyless_queries_matter(trial: Graph, limits: Limits) -> bool:
@@ -90,12 +92,12 @@ def _match_layers(graph: Graph, limits: Limits) -> tuple[list[_Match], list[tupl
     for softmax in graph.nodes:
         if softmax.op in _PACKAGED:
             declined.append((softmax.name, _PACKAGED_REASON))
-        if softmax.op != "Softmax" or not _comes_from_product(softmax.inputs[0]):
+        if softmax.op != "Softmax" or not _comes_from_matmul(softmax.inputs[0]):
             continue
         try:
             scores = _match_scores(softmax, graph.opset)
             mix = _match_mix(softmax)
-            _check_operands(scores.product, mix, editor)
+            _check_operands(scores.matmul, mix, editor)
             matches.append(_Match(softmax, scores, mix, reader.read(scores)))
         except Declined as reason:
             declined.append((softmax.name, str(reason)))
@@ -112,19 +114,19 @@ def _fuse(graph: Graph, matches: Sequence[_Match]) -> list[Layer]:
             shared[key] = _sequences(editor, batch, length, terms)
         offsets, keep, key_mask = shared[key]
         node = _replace(editor, scores, mix, terms, offsets, key_mask)
-        layers.append(Layer(node, batch, length, terms, keep))
+        layers.append(Layer(node, batch, length, terms.mask.source if terms.mask else None, keep))
     tidy(graph)
     return layers
 
 
-def _comes_from_product(tensor: Tensor, depth: int = 12) -> bool:
+def _comes_from_matmul(tensor: Tensor, depth: int = 12) -> bool:
     node = producer(tensor)
     if node is None or depth == 0:
         return False
     if node.op == "MatMul":
         return not any(map(is_constant, node.inputs))
     passes = node.op in (*_SCORE_STEPS, "Reshape", "Tanh")
-    return passes and any(_comes_from_product(t, depth - 1) for t in node.inputs)
+    return passes and any(_comes_from_matmul(t, depth - 1) for t in node.inputs)
 
 
 def _match_scores(softmax: Node, opset: int) -> Scores:
@@ -135,12 +137,12 @@ def _match_scores(softmax: Node, opset: int) -> Scores:
         raise Declined("the softmax is not over the keys")
     steps, scale = [], 1.0
     while True:
-        node = producer(tensor)
+        node = tensor.inputs[0]
         if only_reader(tensor) is None:
             raise Declined("the scores are read elsewhere too")
         if node.op == "MatMul":
             return Scores(node, steps, logits, scale)
-        main = [index for index, t in enumerate(node.inputs) if _comes_from_product(t)]
+        main = [index for index, t in enumerate(node.inputs) if _comes_from_matmul(t)]
         if node.op not in _SCORE_STEPS or len(main) != 1:
             raise Declined(f"a {node.op} changes the scores in a way that is no bias or mask")
         # The factor, or the value that takes the scores' place. A Where's condition comes first.
@@ -162,7 +164,7 @@ def _match_scores(softmax: Node, opset: int) -> Scores:
 
 
 def _match_mix(softmax: Node) -> Node:
-    """The product of the weights and the values."""
+    """The matmul of the weights and the values."""
     tensor = softmax.outputs[0]
     while True:
         readers = {node.op: node for node in tensor.outputs}
@@ -182,8 +184,8 @@ def _match_mix(softmax: Node) -> Node:
         tensor = node.outputs[0]
 
 
-def _check_operands(product: Node, mix: Node, editor: Editor) -> None:
-    q, k, v = *product.inputs, mix.inputs[1]
+def _check_operands(matmul: Node, mix: Node, editor: Editor) -> None:
+    q, k, v = *matmul.inputs, mix.inputs[1]
     if any(tensor.shape is None or len(tensor.shape) != 4 for tensor in (q, k, v)):
         raise Declined("q, k and v are not all [batch, heads, length, head size]")
     batch, heads, length, size = q.shape
@@ -201,7 +203,7 @@ def _check_operands(product: Node, mix: Node, editor: Editor) -> None:
     if any(not is_static([dim]) and str(dim) not in editor.input_axes for dim in (batch, length)):
         raise Declined(f"the batch ({batch}) or length ({length}) is not an input's dimension")
     if any(tensor.dtype not in FLOATS for tensor in (q, v)):
-        raise Declined(f"{describe(product)} is {q.dtype}, not fp32, fp16 or bf16")
+        raise Declined(f"{describe(matmul)} is {q.dtype}, not fp32, fp16 or bf16")
 
 
 def _sequences(
@@ -236,7 +238,7 @@ def _replace(
     offsets: Tensor,
     key_mask: Tensor | None,
 ) -> Node:
-    (q, q_scale), (k, k_scale) = map(_unscaled, scores.product.inputs)
+    (q, q_scale), (k, k_scale) = map(_unscaled, scores.matmul.inputs)
     v = mix.inputs[1]
     batch, heads, length, width = v.shape
 
@@ -259,7 +261,7 @@ def _replace(
     )
     unflattened = editor.reshape(result, [batch, length, heads, width])
     redirect(mix.outputs[0], editor.transpose(unflattened, [0, 2, 1, 3]))
-    return producer(result)
+    return result.inputs[0]
 
 
 def hoist_mask_tests(graph: Graph) -> None:

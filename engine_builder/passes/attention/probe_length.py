@@ -19,7 +19,7 @@ _COUNTERS = SHAPE_READERS | {"Range", "CumSum", "ReduceSum", "NonZero"}
 _PLAIN = _MOVES | {*_LOOKUPS, "Abs", "Add", "Cast", "Concat", "Max", "Min", "Neg", "Sub", "Where"}
 
 
-def telling_length(cone: Sequence[Node], bias_lookup: Node | None, longest: int) -> int:
+def probe_length(cone: Sequence[Node], bias_lookup: Node | None, longest: int) -> int:
     """`cone` has the nodes that add the terms to the scores, in running order."""
     if not _counts_plainly(_value_nodes(cone, bias_lookup)):
         return longest

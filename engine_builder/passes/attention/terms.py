@@ -30,7 +30,7 @@ from ...graph.walk import (
     value_sources,
     variables,
 )
-from .probe_length import telling_length
+from .probe_length import probe_length
 from .relative_bias import Bias, bias_from_buckets, bias_from_values
 
 # A term this low hides its key: BERT's -10000, as bf16 rounds it, and anything lower.
@@ -40,8 +40,8 @@ LONGEST_PROBE = 4096
 
 @dataclass
 class Scores:
-    product: Node
-    # The nodes between the product and the softmax, last first.
+    matmul: Node
+    # The nodes between the matmul and the softmax, last first.
     steps: list[Node]
     logits: Tensor
     scale: float
@@ -68,18 +68,6 @@ class Terms:
         return ", ".join(parts)
 
 
-@dataclass
-class Layer:
-    """A fused layer, with what the padding pass needs to know of it."""
-
-    node: Node
-    batch: Dim
-    length: Dim
-    terms: Terms
-    # bool [batch, length], true at the keys that count.
-    keep: Tensor | None
-
-
 class TermReader:
     def __init__(self, graph: Graph, limits: Limits) -> None:
         self._graph, self._limits = graph, limits
@@ -89,7 +77,7 @@ class TermReader:
         self._known: dict[Hashable, Terms | Declined] = {}
 
     def read(self, scores: Scores) -> Terms:
-        chain = {id(node.outputs[0]) for node in (scores.product, *scores.steps)}
+        chain = {id(node.outputs[0]) for node in (scores.matmul, *scores.steps)}
 
         def identity(tensor: Tensor) -> Hashable:
             value = scalar_of(tensor)
@@ -111,14 +99,14 @@ class TermReader:
 
     def _evaluate(self, scores: Scores) -> Terms:
         batch, heads, length, _ = scores.logits.shape
-        product = scores.product.outputs[0]
+        matmul = scores.matmul.outputs[0]
         cone, leaves = self._cone(scores)
         lookup, longest = self._bias_lookup(cone, heads), self._range(length)[1]
-        needed = telling_length(cone, lookup, longest)
+        needed = probe_length(cone, lookup, longest)
         bias, size = None, min(needed, LONGEST_PROBE)
         if lookup is not None:
             bias, size = self._read_bias(lookup, heads, length, size)
-        probe = Probe(self._graph, [scores.logits], [product, *leaves])
+        probe = Probe(self._graph, [scores.logits], [matmul, *leaves])
         candidates = [
             Terms(bias, Mask(leaves[0], padding) if leaves else None, causal)
             for padding in (0, 1)[: 1 + len(leaves)]
@@ -126,7 +114,7 @@ class TermReader:
         ]
         for sizes, pattern in self._trials(batch, length, size, bool(leaves)):
             values = {leaf.name: pattern.astype(leaf.dtype) for leaf in leaves}
-            (added,) = probe(sizes, {**values, product.name: np.zeros((1, 1, 1, 1), FP32)})
+            (added,) = probe(sizes, {**values, matmul.name: np.zeros((1, 1, 1, 1), FP32)})
             rows, columns = pattern.shape
             added = np.broadcast_to(added, (rows, added.shape[1], columns, columns))
             candidates = [terms for terms in candidates if _hides(added, pattern, terms)]
@@ -145,15 +133,15 @@ class TermReader:
     def _cone(self, scores: Scores) -> tuple[list[Node], list[Tensor]]:
         """The nodes that add the terms, and the mask that they start from, if there is one."""
         batch, _, length, _ = scores.logits.shape
-        product = scores.product.outputs[0]
+        matmul = scores.matmul.outputs[0]
 
         def is_mask(tensor: Tensor) -> bool:
             leaf = tensor.dtype == BOOL or producer(tensor) is None
             return leaf and tensor.shape == [batch, length] and bool(self._sources.get(tensor.name))
 
-        cone = ancestors([scores.logits], lambda tensor: tensor is product or is_mask(tensor))
+        cone = ancestors([scores.logits], lambda tensor: tensor is matmul or is_mask(tensor))
         read = {t.name for n in cone if n.op not in SHAPE_READERS for t in variables(n.inputs)}
-        leaves = [t for t in free_inputs(cone) if t.name in read and t is not product]
+        leaves = [t for t in free_inputs(cone) if t.name in read and t is not matmul]
         masks = [t for t in leaves if is_mask(t) and (producer(t) or t.name in self._mask_inputs)]
         if len(leaves) > 1 or len(masks) < len(leaves):
             found = ", ".join(f"{tensor.name!r} {tensor.shape}" for tensor in leaves[:3])

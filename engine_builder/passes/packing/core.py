@@ -1,15 +1,28 @@
 """Finds the core: the fused attention layers and the token-wise nodes around them."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import TypeAlias
 
+from ...format.dims import Dim
 from ...format.dtypes import is_float
-from ...graph.walk import Declined, Graph, Node, ancestors, describe, present, producer
-from ..attention.terms import Layer
+from ...graph.walk import Declined, Graph, Node, Tensor, ancestors, describe, present, producer
 from .tokenwise import TokenLayout
 
 # Nodes in running order, each with the positions of its inputs that have a value for each token.
 Core: TypeAlias = list[tuple[Node, list[int]]]
+
+
+@dataclass
+class Layer:
+    """A fused attention layer."""
+
+    node: Node
+    batch: Dim
+    length: Dim
+    # The model's own [batch, length] mask, and the same as bool, true at the keys that count.
+    mask: Tensor | None
+    keep: Tensor | None
 
 
 def find_core(graph: Graph, layers: Sequence[Layer]) -> tuple[TokenLayout, Core]:

@@ -28,8 +28,7 @@ from ...graph.walk import (
     producer,
     used_outside,
 )
-from ..attention.terms import Layer
-from .core import Core, find_core
+from .core import Core, Layer, find_core
 from .padding_input import find_padding
 from .padding_reach import follow_padding
 from .tokenwise import TokenLayout
@@ -68,6 +67,7 @@ def pack_tokens(
         note = f"padding: kept, because {reason}"
     editor = Editor(graph)
     for output in per_token:
+        assert keep is not None
         _zero_padding(editor, output, keep, layout, core)
     _rewrite(editor, core, layers, layout, spans)
     tidy(graph)
@@ -94,7 +94,7 @@ def _zero_padding(
     core: Core,
 ) -> None:
     """Zero an output's masked positions, inside the core where it can be."""
-    final = producer(output)
+    final = output.inputs[0]
     value = final.inputs[0]
     lead = list(value.shape[: layout.leading(value)])
     gate = editor.reshape(keep, lead + [1] * len(layout.features(value)))
@@ -105,8 +105,8 @@ def _zero_padding(
         zeroed = editor.add("Where", [gate, value, zero], value.dtype, value.shape)
     set_input(final, 0, zeroed)
     if any(node is producer(value) for node, _ in core):
-        core += [] if gate is keep else [(producer(gate), [0])]
-        core.append((producer(zeroed), [0, 1]))
+        core += [] if gate is keep else [(gate.inputs[0], [0])]
+        core.append((zeroed.inputs[0], [0, 1]))
 
 
 def _rewrite(
@@ -138,7 +138,7 @@ def _rewrite(
             return packed[key]
         features = [*[1] * rank, *tensor.shape][len(tensor.shape) :]
         shape, lookup = [*lead, *features], producer(tensor, "Gather")
-        if list(tensor.shape) != shape and _is_row_lookup(lookup, rank):
+        if list(tensor.shape) != shape and lookup and _is_row_lookup(lookup, rank):
             # Positions are far smaller than their embeddings.
             rows = [lookup.inputs[0], pack(lookup.inputs[1], lead, 0)]
             packed[key] = editor.add("Gather", rows, tensor.dtype, [TOKENS, *features], axis=0)
@@ -175,8 +175,8 @@ def _rewrite(
         tensor.shape = [TOKENS, *layout.features(tensor)]
 
 
-def _is_row_lookup(node: Node | None, rank: int) -> bool:
+def _is_row_lookup(node: Node, rank: int) -> bool:
     """Whether the node takes rows of this rank from a constant table."""
-    if node is None or node.attrs.get("axis", 0) != 0:
+    if node.attrs.get("axis", 0) != 0:
         return False
     return is_constant(node.inputs[0]) and len(node.inputs[0].shape) == rank + 1

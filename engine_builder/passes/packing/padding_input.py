@@ -18,7 +18,7 @@ from ...graph.walk import (
     scalar_of,
     value_sources,
 )
-from ..attention.terms import Layer
+from .core import Layer
 
 
 def find_padding(
@@ -28,7 +28,7 @@ def find_padding(
     sources, ids = value_sources(graph), {rule.tensor for rule in rules}
     inputs = {tensor.name: tensor for tensor in graph.inputs}
     keeps = {layer.keep.name: layer.keep for layer in layers if layer.keep is not None}
-    masks = {m.source.name for layer in layers if (m := layer.terms.mask)} & inputs.keys()
+    masks = {layer.mask.name for layer in layers if layer.mask is not None} & inputs.keys()
     padding = None
     for keep in keeps.values():
         source, cone = inputs[min(sources[keep.name])], ancestors([keep])

@@ -1,1 +1,1 @@
-"""The ways to run an engine's programs."""
+"""The runners: for a whole graph, and for one with a packed core."""

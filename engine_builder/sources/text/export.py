@@ -12,6 +12,9 @@ from ...errors import BuildError, first_line
 from ...format.config import TextConfig
 from ...format.markers import IDS, MASK, OUTPUTS, POOLED, TYPES
 
+# Below any normalised activation, and within fp16's range.
+_LOWEST = -6e4
+
 
 class Pipeline(torch.nn.Module):
     def __init__(self, model: Any, text: TextConfig) -> None:
@@ -64,13 +67,10 @@ def export(name: str, model: Any, text: TextConfig, path: Path) -> None:
         ) from error
 
 
-# Below any normalised activation, and within fp16's range.
-_LOWEST = -6e4
-
-
 def pool(hidden: Tensor, mask: Tensor, counted: Tensor | None, modes: Sequence[str]) -> Tensor:
     """[batch, length, width] -> [batch, width * len(modes)], by sentence-transformers' modes.
 
+    It is written so that the builder can see that padding never reaches an embedding.
     `counted` is 0 at the tokens of a prompt that the pooling leaves out.
     """
     real = mask.unsqueeze(-1).to(hidden.dtype)

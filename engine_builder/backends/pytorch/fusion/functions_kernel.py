@@ -42,7 +42,7 @@ def tanh(x):
 @triton.jit
 def gelu_erf(x):
     # The normal distribution's tail as 2 to a fitted polynomial, within 2e-7 of the result.
-    # `tl.erf` made a product with this epilogue slower than cuBLAS and a separate kernel.
+    # `tl.erf` made a matmul with this epilogue slower than cuBLAS and a separate kernel.
     size = tl.minimum(tl.abs(x), 6.0)
     power = 0.00785398285 + size * (-0.00069922764 + size * 2.50421055e-05)
     power = -1.15112886 + size * (-0.459013941 + size * (-0.0530705417 + size * power))

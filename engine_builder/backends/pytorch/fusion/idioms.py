@@ -3,7 +3,7 @@
     x -> Pow, Mul, Add, Tanh, ... -> y        becomes    x -> Gelu -> y
 
 Exporters order the arithmetic in many ways, so a candidate is evaluated and compared with the
-function. Its operators are all analytic, so none can agree at the probes and part ways elsewhere.
+function. Its operators are all analytic, so none can agree at the probes and differ elsewhere.
 """
 
 from collections.abc import Container, Iterator, Sequence

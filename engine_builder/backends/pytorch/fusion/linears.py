@@ -1,4 +1,4 @@
-"""Rewrites around products with a weight: bias, merging, activation, residual."""
+"""Rewrites around matmuls with a weight: bias, merging, activation, residual."""
 
 from collections import defaultdict
 from collections.abc import Container, Iterator
@@ -70,7 +70,7 @@ def _plain_linears(graph: Graph) -> Iterator[tuple[Node, Linear]]:
 
 
 def merge_linears(graph: Graph) -> None:
-    """Products of the same input become one, whose results are views of its columns."""
+    """Matmuls of the same input become one, whose results are views of its columns."""
     groups = defaultdict(list)
     for node, plan in _plain_linears(graph):
         if plan.parts[0].width % ALIGNMENT == 0:
@@ -93,7 +93,7 @@ def absorb_activations(graph: Graph) -> None:
 
 
 def absorb_operands(graph: Graph, ops: Container[str], with_bias: bool) -> None:
-    """A product takes in the Add or Mul that joins it with a tensor of its own shape."""
+    """A matmul takes in the Add or Mul that joins it with a tensor of its own shape."""
     for node, plan in _plain_linears(graph):
         result = node.outputs[0]
         reader = last_reader(graph, result)
@@ -110,9 +110,9 @@ def absorb_operands(graph: Graph, ops: Container[str], with_bias: bool) -> None:
 def absorb_epilogues(graph: Graph) -> None:
     """A row kernel that reads only one Linear's results, and alone reads them, moves into it."""
     for node, plan in _plain_linears(graph):
-        readers = [last_reader(graph, tensor) for tensor in node.outputs]
-        formula = plan_of(readers[0])
-        if not isinstance(formula, Formula) or any(r is not readers[0] for r in readers):
+        reader, *others = (last_reader(graph, tensor) for tensor in node.outputs)
+        formula = plan_of(reader)
+        if not reader or not isinstance(formula, Formula) or any(r is not reader for r in others):
             continue
         if formula.across_row or len(formula.results) > 1 or len(plan.parts) > 2:
             continue
@@ -124,12 +124,12 @@ def absorb_epilogues(graph: Graph) -> None:
         aligned = depth % ALIGNMENT == width % ALIGNMENT == 0
         if aligned and depth <= _DEEPEST and x.dtype.itemsize == result.dtype.itemsize == 2:
             plan = Linear([parts[tensor.name] for tensor, _ in formula.operands], epilogue=formula)
-            replace_nodes(graph, [node, readers[0]], plan, [x], [result])
+            replace_nodes(graph, [node, reader], plan, [x], [result])
     tidy(graph)
 
 
 def allow_in_place(graph: Graph) -> None:
-    """Lets a product overwrite a residual that nothing can read afterwards, even by a view.
+    """Lets a matmul overwrite a residual that nothing can read afterwards, even by a view.
 
     Call it last: it relies on the order of the nodes.
     """
@@ -139,10 +139,11 @@ def allow_in_place(graph: Graph) -> None:
         if not isinstance(plan, Linear) or plan.combine != "add":
             continue
         x, residual = node.inputs
-        maker = producer(residual)
-        made_by = plan_of(maker)
+        made_by = plan_of(producer(residual))
         # Fused nodes give fresh memory and keep no view of what they read.
-        fresh = isinstance(made_by, Formula) or (made_by is not None and len(maker.outputs) == 1)
+        fresh = isinstance(made_by, Formula) or bool(
+            made_by and len(residual.inputs[0].outputs) == 1
+        )
         finished = all(
             reader is node
             or reader.op in SHAPE_READERS
@@ -158,7 +159,7 @@ def is_sparse(plan: Any) -> bool:
 
 
 def allow_column_major(graph: Graph) -> None:
-    """Spares a sparse product its transposition where one elementwise row kernel reads it all."""
+    """Spares a sparse matmul its transposition where one elementwise row kernel reads it all."""
     taken: set[int] = set()
     for node in graph.nodes:
         plan = plan_of(node)
@@ -175,7 +176,10 @@ def allow_column_major(graph: Graph) -> None:
 
 
 def replace_sparse_calls(graph: Graph, host: Container[str]) -> None:
-    """Call `tidy` on the graph afterwards."""
+    """A `sparse_linear` call with constant weights becomes a Linear, to be fused and timed.
+
+    Call `tidy` on the graph afterwards.
+    """
     for node in [node for node in graph.nodes if op_of(node) is SPARSE_LINEAR]:
         x, values, meta, bias = named_arguments(node).values()
         fixed = [values, meta] if bias is None else [values, meta, bias]

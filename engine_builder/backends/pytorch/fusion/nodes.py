@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-import onnx_graphsurgeon as gs
 import torch
 
 from ....graph.edit import redirect
-from ....graph.walk import Graph, Node, Tensor
+from ....graph.walk import Graph, Node, Tensor, gs
 from .formulas import Formula
 
 _DOMAIN = "serrate.torch"
@@ -36,25 +35,25 @@ class Projection:
 # onnx-graphsurgeon compares nodes by their attributes, so plans compare by identity.
 @dataclass(eq=False)
 class Linear:
-    """Products of one input with constant matrices. There is an output for each of them, unless
+    """Matmuls of one input with constant matrices. There is an output for each of them, unless
     one of the following is set."""
 
     parts: list[Projection]
-    # Applied to the one product: oneDNN's name for the function, and for its variant.
+    # Applied to the one matmul: oneDNN's name for the function, and for its variant.
     activation: tuple[str, str] | None = None
-    # Joins the one product with the node's second input.
+    # Joins the one matmul with the node's second input.
     combine: Literal["add", "mul"] | None = None
     # Whether the result may overwrite that second input.
     in_place: bool = False
-    # Makes the one output. Its operands are the products, in order.
+    # Makes the one output. Its operands are the matmuls, in order.
     epilogue: Formula | None = None
-    # Whether a sparse product may leave the results column-major, which is how it makes them.
+    # Whether a sparse matmul may leave the results column-major, which is how it makes them.
     column_major: bool = False
     # Set by the timing, if cuSPARSELt runs it at some size.
     slow_to_launch: bool = False
 
 
-def plan_of(node: Node) -> Linear | Formula | None:
+def plan_of(node: Node | None) -> Linear | Formula | None:
     """A Formula stands for a row kernel, whose node reads the formula's operands."""
     return node.attrs["plan"] if node is not None and node.domain == _DOMAIN else None
 
@@ -83,14 +82,14 @@ def substitute(graph: Graph, old: Tensor, new: Tensor) -> None:
     graph.outputs = [new if tensor is old else tensor for tensor in graph.outputs]
 
 
-def last_reader(graph: Graph, tensor: Tensor) -> Node:
+def last_reader(graph: Graph, tensor: Tensor) -> Node | None:
     """The one node that needs `tensor`. None if another does, or the graph's caller."""
     readers = {id(node): node for node in tensor.outputs}
     is_output = any(output is tensor for output in graph.outputs)
     return None if is_output or len(readers) != 1 else tensor.outputs[0]
 
 
-# What runs the fused nodes. "hopper" adds generated products, tuned for that GPU alone.
+# What runs the fused nodes. "hopper" adds generated matmuls, tuned for that GPU alone.
 Target = Literal["cpu", "triton", "hopper"]
 
 

@@ -1,1 +1,1 @@
-"""The ways to hold and multiply the weight of a linear layer."""
+"""How the weight of a linear layer is held and multiplied."""

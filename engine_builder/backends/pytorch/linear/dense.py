@@ -26,16 +26,16 @@ class DenseMethod(LinearMethod[DenseWeight]):
 
     def candidates(self, plan: Linear, packed: DenseWeight, rival: Matmul) -> list[Candidate]:
         if self._target != "hopper":
-            return [(_cpu_product if self._target == "cpu" else _cublas_product)(plan, *packed)]
+            return [(_cpu_matmul if self._target == "cpu" else _cublas_matmul)(plan, *packed)]
         # Triton is needed on a GPU only.
-        from .hopper import epilogue_product, small_product
+        from .hopper import epilogue_matmul, small_matmul
 
         formula = plan.epilogue
-        large = epilogue_product(formula, *packed) if formula else _cublas_product(plan, *packed)
-        return [small, large] if (small := small_product(plan, *packed)) else [large]
+        large = epilogue_matmul(formula, *packed) if formula else _cublas_matmul(plan, *packed)
+        return [small, large] if (small := small_matmul(plan, *packed)) else [large]
 
 
-def _cublas_product(plan: Linear, weight: torch.Tensor, bias: torch.Tensor | None) -> Matmul:
+def _cublas_matmul(plan: Linear, weight: torch.Tensor, bias: torch.Tensor | None) -> Matmul:
     matrix = weight.T
     if plan.in_place:
         return lambda x, residual: residual.addmm_(x, matrix)
@@ -50,7 +50,7 @@ def _can_pack(dtype: torch.dtype) -> bool:
     return dtype == torch.float32 or (dtype == torch.bfloat16 and onednn_has_bf16())
 
 
-def _cpu_product(plan: Linear, weight: torch.Tensor, bias: torch.Tensor | None) -> Matmul:
+def _cpu_matmul(plan: Linear, weight: torch.Tensor, bias: torch.Tensor | None) -> Matmul:
     (function, variant), combine = plan.activation or ("none", ""), plan.combine
     columns = weight.shape[0]
 

@@ -1,6 +1,4 @@
-"""Generated matmuls for Hopper: one that applies a formula, such as a GELU gate, before it
-stores, and one for few rows, where cuBLAS spends its time on starting.
-"""
+"""Generated matmuls for Hopper: one with an epilogue, and one for few rows."""
 
 from typing import Any
 
@@ -15,7 +13,7 @@ from ..fusion.formulas import Formula
 from ..fusion.nodes import INTERLEAVE, Linear
 from .method import Candidate, Matmul
 
-# Two programs fit on a multiprocessor, so one's epilogue overlaps the other's products. On an H200
+# Two programs fit on a multiprocessor, so one's epilogue overlaps the other's matmuls. On an H200
 # a 16384 x 4096 x 768 gate takes 145 us, against 194 for cuBLAS and a row kernel.
 _BLOCK_M, _BLOCK_N, _BLOCK_K, _WARPS, _STAGES, _RESIDENT = 128, 128, 64, 4, 3, 2
 # For few rows.
@@ -63,18 +61,18 @@ def _epilogue_kernel(formula: Formula, depth: int, has_bias: bool) -> Any:
     ]
     parameters = ["x", "weight", "bias", "out", *formula.scalar_names, "rows"]
     sizes = {"N": formula.width * parts, "BLOCK_M": _BLOCK_M, "BLOCK_N": _BLOCK_N}
-    return kernel_from_lines("epilogue_product_kernel", parameters, sizes, body)
+    return kernel_from_lines("epilogue_matmul_kernel", parameters, sizes, body)
 
 
-def epilogue_product(formula: Formula, weight: torch.Tensor, bias: torch.Tensor | None) -> Matmul:
-    """`weight` is [outputs, inputs], its parts interleaved."""
+def epilogue_matmul(formula: Formula, weight: torch.Tensor, bias: torch.Tensor | None) -> Matmul:
+    """Applies a formula, such as a GELU gate, before it stores. The weight's parts interleave."""
     (columns, depth), width, scalars = weight.shape, formula.width, formula.scalars
     kernel = _epilogue_kernel(formula, depth, bias is not None)
     dtype, device = TORCH_FROM_NUMPY[formula.results[0][1].dtype], weight.device
     described = TensorDescriptor.from_tensor(weight, [_BLOCK_N, _BLOCK_K])
     programs = _RESIDENT * processors(device)
 
-    def product(x: torch.Tensor) -> torch.Tensor:
+    def matmul(x: torch.Tensor) -> torch.Tensor:
         rows = x.shape[0]
         out = torch.empty((rows, width), dtype=dtype, device=device)
         if not rows:
@@ -97,8 +95,8 @@ def epilogue_product(formula: Formula, weight: torch.Tensor, bias: torch.Tensor 
         return out
 
     # Compiled now, so that the first long input does not wait.
-    product(weight.new_zeros(1, depth))
-    return product
+    matmul(weight.new_zeros(1, depth))
+    return matmul
 
 
 def _small_kernel(
@@ -133,13 +131,15 @@ def _small_kernel(
     scalars = formula.scalar_names if formula else []
     parameters = ["x", "weight", "bias", "residual", "out", *scalars, "rows"]
     sizes = {"N": columns, "K": depth, "BLOCK_M": _SMALL_BLOCK_M, "BLOCK_N": block_n}
-    return kernel_from_lines("small_product_kernel", parameters, sizes, body)
+    return kernel_from_lines("small_matmul_kernel", parameters, sizes, body)
 
 
-def small_product(
-    plan: Linear, weight: torch.Tensor, bias: torch.Tensor | None
-) -> Candidate | None:
-    """It takes only short, dense, aligned 16-bit inputs. None if the weight is too large."""
+def small_matmul(plan: Linear, weight: torch.Tensor, bias: torch.Tensor | None) -> Candidate | None:
+    """For so few rows that latency takes the time. None if the weight is too large.
+
+    Its tiles are narrow enough to give most multiprocessors one, and it starts while the kernel
+    before it still runs. It takes only dense, aligned 16-bit inputs.
+    """
     (columns, depth), device, formula = weight.shape, weight.device, plan.epilogue
     per_row = processors(device) // (_MOST_ROWS // _SMALL_BLOCK_M)
     block_n = next((size for size in (16, 32, 64) if columns <= size * per_row), None)
@@ -152,7 +152,7 @@ def small_product(
     dtype = TORCH_FROM_NUMPY[formula.results[0][1].dtype] if formula else weight.dtype
     in_place = plan.in_place
 
-    def product(*operands: torch.Tensor) -> torch.Tensor | None:
+    def matmul(*operands: torch.Tensor) -> torch.Tensor | None:
         rows = operands[0].shape[0]
         if not 0 < rows <= _MOST_ROWS or not all(map(_is_dense, operands)):
             return None
@@ -174,8 +174,8 @@ def small_product(
         return out
 
     # Compiled now, so that the first short input does not wait.
-    product(weight.new_zeros(1, depth), *[weight.new_zeros(1, columns)] * bool(plan.combine))
-    return product
+    matmul(weight.new_zeros(1, depth), *[weight.new_zeros(1, columns)] * bool(plan.combine))
+    return matmul
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:

@@ -44,7 +44,7 @@ class SparseMethod(LinearMethod["SparseWeight"]):
 
     def candidates(self, plan: Linear, packed: "SparseWeight", rival: Matmul) -> list[Candidate]:
         from .sparse_matmuls import SparseWeight
-        from .sparse_timing import product_of, timed_spans
+        from .sparse_timing import sparse_matmul, timed_spans
 
         weight, bias = packed.dense, packed.bias
         key = (weight.shape, weight.dtype, bias is None, plan.combine, plan.column_major)
@@ -54,7 +54,7 @@ class SparseMethod(LinearMethod["SparseWeight"]):
         spans = self._timed[plan] = self._spans[key]
         try:
             matmuls = [
-                product_of(plan, packed, s.last, s.algorithm) if s.wins else rival for s in spans
+                sparse_matmul(plan, packed, s.last, s.algorithm) if s.wins else rival for s in spans
             ]
         except torch.OutOfMemoryError:
             return []
@@ -67,7 +67,7 @@ class SparseMethod(LinearMethod["SparseWeight"]):
         if not layers:
             return None
         if not self._on_gpu:
-            text = "dense, as the CPU has no sparse product"
+            text = "dense, as the CPU has no sparse matmul"
         elif plan.epilogue:
             text = "dense, fused with the activation"
         elif packed is None:
@@ -85,7 +85,7 @@ def by_rows(spans: Sequence["Span"], matmuls: Sequence[Matmul]) -> Candidate:
     """Rows past the last span go as it does, if it is cuSPARSELt's."""
     ends, thread = [span.last for span in spans], threading.local()
 
-    def product(x: torch.Tensor, *residual: torch.Tensor) -> torch.Tensor | None:
+    def matmul(x: torch.Tensor, *residual: torch.Tensor) -> torch.Tensor | None:
         rows = len(x)
         index = min(bisect_left(ends, rows), len(ends) - 1)
         span, captured = spans[index], x.is_cuda and torch.cuda.is_current_stream_capturing()
@@ -102,7 +102,7 @@ def by_rows(spans: Sequence["Span"], matmuls: Sequence[Matmul]) -> Candidate:
                 return matmuls[index](x, *residual)
         return None
 
-    return product
+    return matmul
 
 
 def _described(spans: Sequence["Span"]) -> Iterator[str]:

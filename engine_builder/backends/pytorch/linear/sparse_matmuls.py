@@ -47,26 +47,26 @@ class SparseWeight:
         return cusparselt_search(cusparselt_compress(self.dense), x.T, self.bias)
 
 
-def kernel_product(weight: SparseWeight, most_rows: int) -> Matmul:
+def kernel_matmul(weight: SparseWeight, most_rows: int) -> Matmul:
     """For few rows, where reading the weight takes the time."""
     (values, meta), bias = weight.packed, weight.bias
 
-    def product(x: torch.Tensor, *residual: torch.Tensor) -> torch.Tensor:
+    def matmul(x: torch.Tensor, *residual: torch.Tensor) -> torch.Tensor:
         out = x.new_empty(len(x), len(values))
         partials = x.new_empty(MOST_SPLITS, *out.shape, dtype=torch.float32)
         with on_device(x.device):
             launch_product(out, x, values, meta, bias, partials, most_rows)
         return out.add_(*residual) if residual else out
 
-    return product
+    return matmul
 
 
-def library_product(plan: Linear, weight: SparseWeight, algorithm: Algorithm) -> Matmul:
+def library_matmul(plan: Linear, weight: SparseWeight, algorithm: Algorithm) -> Matmul:
     """cuSPARSELt, which is fast only with a column-major result."""
     compressed, bias, in_place = weight.compressed, weight.bias, plan.in_place
     column_major = plan.column_major
 
-    def product(x: torch.Tensor, *residual: torch.Tensor) -> torch.Tensor:
+    def matmul(x: torch.Tensor, *residual: torch.Tensor) -> torch.Tensor:
         rows, spare = len(x), -len(x) % ROW_MULTIPLE
         x = (functional.pad(x, (0, 0, 0, spare)) if spare else x).contiguous()
         x = x.clone() if x.data_ptr() % 16 else x
@@ -76,7 +76,7 @@ def library_product(plan: Linear, weight: SparseWeight, algorithm: Algorithm) ->
                 result.T[:rows] if column_major else _turned(result.T[:rows], in_place, *residual)
             )
 
-    return product
+    return matmul
 
 
 def _turned(result: torch.Tensor, in_place: bool, *residual: torch.Tensor) -> torch.Tensor:

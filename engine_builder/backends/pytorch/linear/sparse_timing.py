@@ -1,6 +1,6 @@
-"""Times a 2:4 layer's sparse products against its dense one, for each span of row counts.
+"""Times a 2:4 layer's sparse matmuls against its dense one, for each span of row counts.
 
-A sparse product counts only if it gives the dense one's answer and wins at both ends of the span.
+A sparse matmul counts only if it gives the dense one's answer and wins at both ends of the span.
 """
 
 import logging
@@ -15,7 +15,7 @@ import torch
 from .....plugins.compat import gpu_sleep
 from ..fusion.nodes import Linear
 from .method import Matmul
-from .sparse_matmuls import ROW_MULTIPLE, Algorithm, SparseWeight, kernel_product, library_product
+from .sparse_matmuls import ROW_MULTIPLE, Algorithm, SparseWeight, kernel_matmul, library_matmul
 
 KERNEL_ROWS = (16, 64)
 LIBRARY_ROWS = (256, 512, 1024, 2048, 4096, 8192, 16384)
@@ -56,15 +56,15 @@ class Span:
         return self.algorithm is not None
 
 
-def product_of(
+def sparse_matmul(
     plan: Linear, weight: SparseWeight, last: int, algorithm: Algorithm | None
 ) -> Matmul:
     if algorithm is None:
-        return kernel_product(weight, last)
-    return library_product(plan, weight, algorithm)
+        return kernel_matmul(weight, last)
+    return library_matmul(plan, weight, algorithm)
 
 
-def cost_of(product: Matmul, operands: Sequence[torch.Tensor]) -> Cost:
+def cost_of(matmul: Matmul, operands: Sequence[torch.Tensor]) -> Cost:
     cache, runs = operands[0].new_empty(_CACHE_BYTES, dtype=torch.int8), []
     for _ in range(_RUNS):
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
@@ -73,7 +73,7 @@ def cost_of(product: Matmul, operands: Sequence[torch.Tensor]) -> Cost:
         cache.zero_()
         start.record()
         began = time.perf_counter()
-        product(*operands)
+        matmul(*operands)
         host = time.perf_counter() - began
         end.record()
         end.synchronize()
@@ -96,12 +96,12 @@ def timed_span(
     algorithm: Algorithm | None,
     operands: Sequence[torch.Tensor],
 ) -> Span:
-    (first, last), sparse, costs = rows, product_of(plan, weight, rows[1], algorithm), []
+    (first, last), sparse, costs = rows, sparse_matmul(plan, weight, rows[1], algorithm), []
     # The third needs padding for cuSPARSELt.
     for count in (first, last) if algorithm is None else (first - 1 + ROW_MULTIPLE, last, last - 1):
         given = [operand[:count] for operand in operands]
         if not _agree(sparse, dense, given):
-            logger.warning("a sparse product of %d rows is wrong, so the dense one is used", count)
+            logger.warning("a sparse matmul of %d rows is wrong, so the dense one is used", count)
             return Span(first, last, algorithm, frozenset(), 0.0)
         costs.append((cost_of(dense, given), cost_of(sparse, given)))
     wins = frozenset(

@@ -1,4 +1,4 @@
-"""Matrix products, convolutions and pooling."""
+"""Matmuls, convolutions and pooling."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -15,7 +15,7 @@ from .table import operator
 
 
 def _in_fp32(function: Callable[..., Tensor], *operands: Any, **options: Any) -> Tensor:
-    """Most CPUs have no narrow products, and PyTorch's stand-ins are far slower than widening."""
+    """Most CPUs have no narrow matmuls, and PyTorch's stand-ins are far slower than widening."""
     first = operands[0]
     if not first.is_cpu or first.element_size() > 2:
         return function(*operands, **options)
@@ -38,8 +38,8 @@ def _gemm(
 ) -> Tensor:
     a, b = a.mT if transA and a.dim() > 1 else a, b.T if transB else b
     if a.dim() != 2:
-        product = alpha * _in_fp32(torch.matmul, a, b)
-        return product if c is None or not beta else product + beta * c
+        matmul = alpha * _in_fp32(torch.matmul, a, b)
+        return matmul if c is None or not beta else matmul + beta * c
     if c is None:
         c, beta = a.new_empty(()), 0
     return _in_fp32(torch.addmm, c, a, b, alpha=alpha, beta=beta)

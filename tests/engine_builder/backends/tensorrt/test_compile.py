@@ -18,7 +18,7 @@ from serrate.engine_builder.backends import tensorrt
 from serrate.engine_builder.backends.registry import BACKENDS, backends_to_try
 from serrate.engine_builder.backends.tensorrt import backend
 from serrate.engine_builder.backends.tensorrt.builder import Settings, _config
-from serrate.engine_builder.backends.tensorrt.cache import CacheFile
+from serrate.engine_builder.backends.tensorrt.cache_file import CacheFile
 from serrate.engine_builder.backends.tensorrt.library import create, library
 from serrate.engine_builder.backends.tensorrt.profiles import corner_shapes, profiles_from_ranges
 from serrate.engine_builder.errors import BackendError

@@ -8,8 +8,8 @@ import pytest
 from support.graphs.small import write_model
 
 from serrate.engine_builder.backends.tensorrt.rtx_rewrites import (
-    split_fp32_products,
-    stack_products,
+    split_fp32_matmuls,
+    stack_matmuls,
 )
 from serrate.engine_builder.graph.shape_inference import annotate_shapes
 from serrate.engine_builder.sources.onnx_file import read_source
@@ -66,7 +66,7 @@ def test_split_products_are_accurate_in_tf32(tmp_path, call, x, w):
     text = f"g (float{list(x)} x) => (float[] y) {{ y = {call} }}"
     graph, x = graph_of(tmp_path, text, w=normal(*w), b=normal(8)), normal(*x)
     exact, plain = run(graph, x=x)["y"], in_tf32(graph, x=x)["y"]
-    split_fp32_products(graph)
+    split_fp32_matmuls(graph)
     found = in_tf32(graph, x=x)["y"]
     assert np.linalg.norm(plain - exact) > 1e-4 * np.linalg.norm(exact)
     assert np.linalg.norm(found - exact) < 2e-6 * np.linalg.norm(exact)
@@ -78,7 +78,7 @@ def test_split_products_keep_infinity_and_nan(tmp_path):
     )
     x = np.array([[np.inf, 1], [np.nan, 1], [1, 2]], np.float32)
     expected = run(graph, x=x)["y"]
-    split_fp32_products(graph)
+    split_fp32_matmuls(graph)
     np.testing.assert_allclose(run(graph, x=x)["y"], expected, rtol=1e-5, atol=1e-6)
 
 
@@ -92,7 +92,7 @@ def test_only_like_products_that_leave_the_plan_are_stacked(tmp_path):
     weights = {f"w{i}": normal(4, 8) for i in (1, 2, 3)} | {"w4": normal(4, 12)}
     graph = graph_of(tmp_path, text, b1=normal(8), b2=normal(8), **weights)
     x = normal(5, 4)
-    expected, stacks = run(graph, x=x), stack_products(graph)
+    expected, stacks = run(graph, x=x), stack_matmuls(graph)
     assert list(stacks.values()) == [["q", "k"], ["a", "b"]]
     found = run(graph, x=x)
     for stack, parts in stacks.items():

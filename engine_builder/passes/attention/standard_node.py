@@ -27,7 +27,8 @@ def spell_out_attention(node: Node, editor: Editor) -> list[Node]:
     return list(editor.graph.nodes[start:])
 
 
-def _operands(node: Node) -> list[Tensor]:
+def _operands(node: Node) -> list[Tensor | Any]:
+    """All seven, with None for a missing one."""
     given = [tensor if tensor.name else None for tensor in node.inputs]
     return given + [None] * (7 - len(given))
 
