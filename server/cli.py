@@ -12,8 +12,8 @@ from pathlib import Path
 
 from ..engine_builder.errors import SerrateError
 from ..engine_builder.telemetry import turn_off_telemetry
-from .errors import ServeError
-from .settings import Settings
+from .core.errors import ServeError
+from .core.settings import Settings
 
 _KEY_VARIABLE = "SERRATE_API_KEY"
 
@@ -26,9 +26,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         folders = _folders_by_name(options.engines)
 
-        from .app import create_app
-        from .process import listen, serve
-        from .repository import Repository
+        from .core.repository import Repository
+        from .http.app import create_app
+        from .http.process import listen, serve
 
         repository = Repository(folders, settings)
         serve(create_app(repository), repository, listen(options.host, options.port))
@@ -41,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def setup_from_flags(argv: Sequence[str]) -> tuple[dict[str, Path], Settings]:
-    """The engines and the settings, for a process that something else starts."""
+    """Parses the engines and the settings for a process that another program starts."""
     parser = _parser()
     parser.exit_on_error = False
     try:
@@ -124,7 +124,7 @@ def _key(text: str) -> str:
     # An empty key is most likely a secret that failed to arrive, so it must not mean "no key".
     if not re.fullmatch(r"[!-~]+", text):
         raise argparse.ArgumentTypeError(
-            f"the key, given here or in {_KEY_VARIABLE}, is empty or unfit for a header; "
+            f"the key, given here or in {_KEY_VARIABLE}, is empty or not valid in a header; "
             "use ASCII letters, digits and punctuation"
         )
     return text
@@ -153,14 +153,14 @@ def _byte_count(text: str) -> int:
 def _folders_by_name(paths: Sequence[str]) -> dict[str, Path]:
     folders: dict[str, Path] = {}
     for path in paths:
-        # Not `resolve`: a symbolic link gives its own name to the model.
+        # Links are not resolved, because a symbolic link gives its own name to the model.
         folder = Path(os.path.abspath(path))
         name = folder.name.removesuffix(".engine")
         if not os.path.isfile(folder / "config.json"):
             problem = "is not an engine folder" if os.path.exists(folder) else "does not exist"
             raise ServeError(f"{path!r} {problem}; give a folder that build-engine wrote")
         if name in ("", ".", "..") or not name.isprintable():
-            raise ServeError(f"{path!r} gives the model name {name!r}, unfit for a URL; rename it")
+            raise ServeError(f"{path!r} gives the name {name!r}, not valid in a URL; rename it")
         if name in folders:
             raise ServeError(
                 f"{str(folders[name])!r} and {str(folder)!r} would both be the model {name!r}; "

@@ -11,12 +11,12 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..engine_builder.format.folder import read_config
-from .app import create_app
 from .cli import setup_from_flags
-from .connection import LOST
-from .errors import DeviceLostError, ServeError
-from .repository import Repository
-from .settings import Settings
+from .core.errors import DeviceLostError, ServeError
+from .core.repository import Repository
+from .core.settings import Settings
+from .http.app import create_app
+from .http.connection import DISCONNECTED
 
 _FLAGS = ("device", "max_body_size", "max_queue_size", "timeout", "allow_token_arrays")
 _NO_RELOAD = "a reload would reach only one replica; deploy the application again with Ray Serve"
@@ -86,16 +86,16 @@ def _behind_ray(app: ASGIApp, replica: str) -> ASGIApp:
             await app(scope, receive, send)
             return
 
-        async def signed(message: Message) -> None:
+        async def send_with_header(message: Message) -> None:
             if message["type"] == "http.response.start":
                 message = {**message, "headers": [*message.get("headers", ()), header]}
             await send(message)
 
         if scope["path"].startswith("/v2/repository/models/"):
-            await JSONResponse({"error": _NO_RELOAD}, 400)(scope, receive, signed)
+            await JSONResponse({"error": _NO_RELOAD}, 400)(scope, receive, send_with_header)
             return
-        # It is never done: when a client leaves, Ray cancels this task.
-        scope[LOST] = asyncio.get_running_loop().create_future()
-        await app(scope, receive, signed)
+        # This future is never done, because Ray cancels the task when a client leaves.
+        scope[DISCONNECTED] = asyncio.get_running_loop().create_future()
+        await app(scope, receive, send_with_header)
 
     return served

@@ -16,7 +16,7 @@ import yaml
 from support.servers.ray_cluster import SCRIPTS, cluster, descendants, free_port, running
 from support.servers.serving import assert_error, engine_from_text, json_request
 
-from serrate.server.errors import ServeError
+from serrate.server.core.errors import ServeError
 
 CONFIG = Path(__file__).parents[2] / "deploy" / "ray-serve.yaml"
 CLIENTS = 4

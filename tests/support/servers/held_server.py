@@ -11,8 +11,8 @@ from pathlib import Path
 import torch
 
 from serrate.engine_builder import Engine
-from serrate.server import model
 from serrate.server.cli import main
+from serrate.server.core import service
 
 folder, real_run = Path(sys.argv.pop(1)), Engine.run
 
@@ -24,7 +24,7 @@ def run(engine, inputs, **options):
         time.sleep(0.005)
     if (folder / "fault").exists():
         if engine.device.type != "cuda":
-            model.lasting_fault = lambda device: "device-side assert triggered"
+            service.sticky_cuda_error = lambda device: "device-side assert triggered"
             raise RuntimeError("CUDA error: device-side assert triggered")
         torch.zeros(1, device=engine.device)[torch.tensor([9], device=engine.device)]
     return real_run(engine, inputs, **options)

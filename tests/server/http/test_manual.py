@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-MANUAL = (Path(__file__).parents[2] / "docs" / "http-api.md").read_text()
+MANUAL = (Path(__file__).parents[3] / "docs" / "http-api.md").read_text()
 
 
 def test_the_python_example(server):

@@ -1,4 +1,4 @@
-"""One tensor's values, between NumPy and the protocol's JSON and binary forms."""
+"""Converts one tensor's values between NumPy and the protocol's JSON and binary forms."""
 
 import math
 from itertools import chain
@@ -7,17 +7,9 @@ from typing import Any, NoReturn
 import ml_dtypes
 import numpy as np
 
-from .errors import RequestError, quoted
+from ..core.errors import RequestError, quoted
+from ..core.metadata import DATATYPES
 
-# NumPy's name -> the protocol's.
-DATATYPES = {
-    "bool": "BOOL",
-    **{f"{sign}int{n}": f"{sign}int{n}".upper() for sign in ("", "u") for n in (8, 16, 32, 64)},
-    "float16": "FP16",
-    "bfloat16": "BF16",
-    "float32": "FP32",
-    "float64": "FP64",
-}
 DTYPES: dict[str, np.dtype] = {
     datatype: np.dtype(ml_dtypes.bfloat16 if datatype == "BF16" else name)
     for name, datatype in DATATYPES.items()
@@ -48,7 +40,7 @@ def bytes_from_array(array: np.ndarray) -> memoryview:
 
 
 def array_from_json(name: str, datatype: str, shape: list[int], data: object) -> np.ndarray:
-    """From a flat or nested list. Floats are rounded to the type; nothing else is converted."""
+    """Reads a flat or nested list. Floats are rounded to the type; nothing else is converted."""
     values = _flattened(name, shape, data)
     kind = DTYPES[datatype].kind
     read = _booleans if kind == "b" else _integers if kind in "iu" else _floats
@@ -62,12 +54,12 @@ def json_from_array(array: np.ndarray) -> np.ndarray | list[Any]:
         return flat
     if flat.itemsize < 4:
         flat = flat.astype(np.float32)
-    odd = np.flatnonzero(~np.isfinite(flat))
-    if not odd.size:
+    at = np.flatnonzero(~np.isfinite(flat))
+    if not at.size:
         return flat
-    # orjson would write null for each of these.
+    # orjson would write null for NaN and infinity.
     values = flat.astype(object)
-    values[odd] = np.select([np.isnan(flat[odd]), flat[odd] > 0], _NON_FINITE[:2], _NON_FINITE[2])
+    values[at] = np.select([np.isnan(flat[at]), flat[at] > 0], _NON_FINITE[:2], _NON_FINITE[2])
     return values.tolist()
 
 

@@ -1,22 +1,22 @@
-"""What `/docs` says about the routes, which read their paths and bodies themselves."""
+"""What `/docs` says about the routes, whose bodies FastAPI does not see and cannot describe."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
+from pydantic import BaseModel
 
-from .auth import OPEN_PATHS
-from .metadata import MODEL_VERSION
+from ...engine_builder.format.config import EngineConfig
+from ..core.metadata import MODEL_VERSION, Signature
+from ..core.repository import Repository
 from .protocol import JSON_LENGTH_HEADER
-from .repository import Repository
 from .tensors import DTYPES
 
-if TYPE_CHECKING:
-    from .model import Model
-
 MODEL_PATHS = ("/v2/models/{name}", "/v2/models/{name}/versions/{version}")
+# Health probes cannot keep a secret, so they need no API key.
+KEYLESS_PATHS = ("/v2/health/live", "/v2/health/ready")
 # A browser cannot edit an example with many more values.
-_MOST_EXAMPLE_VALUES = 20_000
+_MAX_EXAMPLE_VALUES = 20_000
 
 _TEXT = {"type": "string"}
 
@@ -66,14 +66,22 @@ _BINARY = {"application/octet-stream": {"schema": {"type": "string", "format": "
 ERROR_RESPONSES: dict[int | str, dict[str, Any]] = {
     "default": {"description": "An error", "content": _json(_object(["error"], error=_TEXT))}
 }
+# OpenAI's errors are objects, where those of the other routes are text.
+OPENAI_ERROR_RESPONSES: dict[int | str, dict[str, Any]] = {
+    "default": {"description": "An error", "content": _json({})}
+}
+
+
+def request_body(kind: type[BaseModel]) -> dict[str, Any]:
+    return {"requestBody": {"required": True, "content": _json(kind.model_json_schema())}}
 
 
 def schema(app: FastAPI, repository: Repository) -> dict[str, Any]:
-    """Made on each request, because the examples are for the models that are loaded then."""
+    """This is not cached, because the examples depend on the models that are loaded now."""
     document = get_openapi(
         title=app.title, version=app.version, summary=app.summary, routes=app.routes
     )
-    drawn = {name: _example(model) for name, model in dict(repository.loaded).items()}
+    drawn = {name: _example(s.config, s.signature) for name, s in dict(repository.loaded).items()}
     examples = {name: {"value": value} for name, value in drawn.items() if value}
     infer = {f"{prefix}/infer": {"post": _infer_operation(examples)} for prefix in MODEL_PATHS}
     document["paths"] = infer | document["paths"]
@@ -86,7 +94,7 @@ def schema(app: FastAPI, repository: Repository) -> dict[str, Any]:
                 for key, values in (("name", names), ("version", [MODEL_VERSION]))
                 if f"{{{key}}}" in path
             ] + operation.get("parameters", [])
-            if repository.settings.api_key is not None and path not in OPEN_PATHS:
+            if repository.settings.api_key is not None and path not in KEYLESS_PATHS:
                 operation["security"] = [{"key": []}]
     if repository.settings.api_key is not None:
         document["components"] = {"securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}}
@@ -109,14 +117,15 @@ def _infer_operation(examples: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _example(model: "Model") -> dict[str, Any] | None:
-    from ..engine_builder.batching.draw import example_inputs
+def _example(config: EngineConfig, signature: Signature) -> dict[str, Any] | None:
+    # This imports PyTorch, which the server must not wait for before it listens.
+    from ...engine_builder.batching.draw import example_inputs
 
-    if (arrays := example_inputs(model.engine.config, _MOST_EXAMPLE_VALUES)) is None:
+    if (arrays := example_inputs(config, _MAX_EXAMPLE_VALUES)) is None:
         return None
     return {
         "inputs": [
-            {"name": name, "datatype": model.signature.inputs[name].datatype}
+            {"name": name, "datatype": signature.inputs[name].datatype}
             | {"shape": list(array.shape), "data": array.reshape(-1).tolist()}
             for name, array in arrays.items()
         ]

@@ -1,23 +1,31 @@
-"""Describes an engine in the protocol's terms."""
+"""Describes an engine in the terms of the Open Inference Protocol."""
 
 import importlib.metadata
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from ..engine_builder.format.config import EngineConfig, TensorInfo
+from ...engine_builder.format.config import EngineConfig, TensorInfo
 from .errors import ServeError
-from .tensors import DATATYPES
 
 # A folder holds one engine, so every model has this one version.
 MODEL_VERSION = "1"
 _PLATFORM = "serrate"
+# This gives the protocol's name for each NumPy type.
+DATATYPES = {
+    "bool": "BOOL",
+    **{f"{sign}int{n}": f"{sign}int{n}".upper() for sign in ("", "u") for n in (8, 16, 32, 64)},
+    "float16": "FP16",
+    "bfloat16": "BF16",
+    "float32": "FP32",
+    "float64": "FP64",
+}
 
 
 @dataclass(frozen=True)
 class TensorSpec:
     name: str
     datatype: str
-    shape: list[int]  # -1 where the size varies
+    shape: list[int]  # A size that varies is -1.
 
 
 @dataclass(frozen=True)
@@ -25,7 +33,7 @@ class Signature:
     name: str
     inputs: dict[str, TensorSpec]
     outputs: dict[str, TensorSpec]
-    # 0 unless the first axis of every tensor is one batch dimension.
+    # This is 0 unless the first axis of every tensor is the same batch dimension.
     max_batch_size: int
     merges_requests: bool
 

@@ -12,11 +12,11 @@ from urllib.parse import quote
 import uvicorn
 from starlette.types import ASGIApp
 
+from ..core.errors import ServeError
+from ..core.repository import Repository
 from .connection import Connection
-from .errors import ServeError
-from .repository import Repository
 
-# Longer than the 60 s of common load balancers, so that they close an idle connection first.
+# Common load balancers close an idle connection after 60 s, and they should close it first.
 _KEEP_ALIVE_SECONDS = 75
 
 
@@ -61,12 +61,12 @@ def serve(app: ASGIApp, repository: Repository, listener: socket.socket) -> None
         server_header=False,
         ws="none",
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-        # The time limit of the last request, and that of its reply.
+        # This covers the time limit of the last request, and then that of reading its reply.
         timeout_graceful_shutdown=math.ceil(2 * timeout) + 2,
     )
     server, stopped = uvicorn.Server(config), threading.Event()
 
-    def answer() -> None:
+    def run_http() -> None:
         try:
             server.run([listener])
         finally:
@@ -78,12 +78,12 @@ def serve(app: ASGIApp, repository: Repository, listener: socket.socket) -> None
     # A script's background job starts with SIGINT ignored.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
-    threading.Thread(target=answer, name="serrate-http", daemon=True).start()
+    threading.Thread(target=run_http, name="serrate-http", daemon=True).start()
     try:
         print(f"Listening on {url}", flush=True)
         repository.load_all()
         for name in repository.folders:
-            text = repository.loaded[name].engine.config.text
+            text = repository.loaded[name].config.text
             more = f" or {text.route}" if text else ""
             print(f"Ready: POST {url}/v2/models/{quote(name)}/infer{more}", flush=True)
         repository.ended.wait()

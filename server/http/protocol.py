@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import orjson
 
-from .errors import RequestError, quoted
-from .metadata import MODEL_VERSION, Signature, TensorSpec
+from ..core.errors import RequestError, quoted
+from ..core.metadata import MODEL_VERSION, Signature, TensorSpec
 from .tensors import DTYPES, array_from_bytes, array_from_json, bytes_from_array, json_from_array
 
-# Gives the JSON's length in bytes, before compression, in both directions.
+# This header gives the JSON's length in bytes, before compression, in both directions.
 JSON_LENGTH_HEADER = "Inference-Header-Content-Length"
 
 # KServe's client repeats the model in the body.
@@ -22,24 +22,67 @@ _OUTPUT_FIELDS = ("name", "parameters")
 # Other parameters are hints. Ignoring one of these would change what the answer means.
 _UNSUPPORTED = ("classification", "shared_memory_region", "sequence_id")
 _KINDS = {dict: "an object", list: "a list", str: "a string", bool: "true or false"}
+_MAX_CACHED_REQUESTS, _MAX_CACHED_JSON_BYTES = 4096, 2048
+
+_Places = list[tuple[TensorSpec, list[int], slice]]
 
 
 @dataclass(slots=True)
 class InferRequest:
     inputs: dict[str, np.ndarray]
-    # The outputs to return, in order, and whether each goes as binary.
+    # These are the outputs to return, in order, each with whether it goes as binary.
     outputs: dict[str, bool]
     id: str | None = None
-    # The client's own time limit, in seconds.
+    # This is the client's own time limit, in seconds.
     timeout: float | None = None
 
 
-def request_from_body(signature: Signature, body: bytes, json_length: str | None) -> InferRequest:
-    """`json_length` is the header's text. Sizes and values are left for the engine to judge."""
-    split = len(body) if json_length is None else json_end(json_length, len(body))
-    view = memoryview(body)
-    if split == 0 and json_length is not None:
-        return _raw_request(signature, view)
+class RequestDecoder:
+    """Decodes one model's requests. Threads may share it.
+
+    A client sends the same few JSON parts again with new binary tensors, so they are cached.
+    """
+
+    def __init__(self, signature: Signature) -> None:
+        self.signature = signature
+        # The key is the JSON and the body's length. The value has each input with its shape and
+        # its place in the body, then the request's outputs and timeout.
+        self._cache: dict[tuple[bytes, int], tuple[_Places, dict[str, bool], float | None]] = {}
+
+    def decode(self, body: bytes, json_length: str | None) -> InferRequest:
+        """`json_length` is the header's text. The engine checks sizes and values later."""
+        view = memoryview(body)
+        if json_length is None:
+            return _parse_request(self.signature, view, len(body))
+        if (split := _json_end(json_length, len(body))) == 0:
+            return _raw_request(self.signature, view)
+        if split > _MAX_CACHED_JSON_BYTES:
+            return _parse_request(self.signature, view, split)
+        key = body[:split], len(body)
+        if (cached := self._cache.get(key)) is None:
+            request = _parse_request(self.signature, view, split)
+            self._remember(key, request)
+            return request
+        places, outputs, timeout = cached
+        inputs = {
+            spec.name: array_from_bytes(spec.name, spec.datatype, shape, view[place])
+            for spec, shape, place in places
+        }
+        return InferRequest(inputs, outputs, None, timeout)
+
+    def _remember(self, key: tuple[bytes, int], request: InferRequest) -> None:
+        places, start = [], len(key[0])
+        for name, array in request.inputs.items():
+            place = slice(start, start := start + array.nbytes)
+            places.append((self.signature.inputs[name], list(array.shape), place))
+        # JSON with an id never recurs, and inputs given in the JSON have no place in the body.
+        if request.id is None and start == key[1]:
+            if len(self._cache) >= _MAX_CACHED_REQUESTS:
+                self._cache.clear()
+            self._cache[key] = places, request.outputs, request.timeout
+
+
+def _parse_request(signature: Signature, view: memoryview, split: int) -> InferRequest:
     try:
         document = orjson.loads(view[:split])
     except orjson.JSONDecodeError as error:
@@ -84,8 +127,7 @@ def body_from_outputs(
     return (b"".join([text, *blobs]), len(text)) if blobs else (text, None)
 
 
-def json_end(text: str, body_length: int) -> int:
-    """Where the JSON ends in the body, by the header's text."""
+def _json_end(text: str, body_length: int) -> int:
     if not (text.isascii() and text.isdigit() and len(text) < 20 and int(text) <= body_length):
         raise RequestError(
             f"{JSON_LENGTH_HEADER} is {quoted(text)} but must be the JSON's length in bytes, "
@@ -108,7 +150,7 @@ def _timeout(microseconds: object) -> float | None:
 def _inputs(signature: Signature, entries: list[Any], binary: memoryview) -> dict[str, np.ndarray]:
     arrays: dict[str, np.ndarray] = {}
     for entry in entries:
-        spec = _named(entry, "input", _INPUT_FIELDS, signature.inputs, arrays)
+        spec = _spec_of_entry(entry, "input", _INPUT_FIELDS, signature.inputs, arrays)
         owner = f"input {spec.name!r}"
         if entry.get("datatype") != spec.datatype:
             raise RequestError(
@@ -144,7 +186,7 @@ def _inputs(signature: Signature, entries: list[Any], binary: memoryview) -> dic
 def _outputs(signature: Signature, entries: list[Any], binary: bool) -> dict[str, bool]:
     chosen: dict[str, bool] = {}
     for entry in entries:
-        name = _named(entry, "output", _OUTPUT_FIELDS, signature.outputs, chosen).name
+        name = _spec_of_entry(entry, "output", _OUTPUT_FIELDS, signature.outputs, chosen).name
         owner = f"output {name!r}"
         own = _field(_parameters(entry, owner), "binary_data", bool, owner)
         chosen[name] = binary if own is None else own
@@ -170,7 +212,7 @@ def _raw_request(signature: Signature, data: memoryview) -> InferRequest:
     return InferRequest({spec.name: array}, dict.fromkeys(signature.outputs, True))
 
 
-def _named(
+def _spec_of_entry(
     entry: Any,
     role: str,
     fields: tuple[str, ...],

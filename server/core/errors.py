@@ -1,9 +1,8 @@
-"""What can go wrong in serving, beside an engine's own errors, and the HTTP status of each."""
+"""What can go wrong in serving, beside an engine's own errors."""
 
 import reprlib
-from asyncio import CancelledError
 
-from ..engine_builder.errors import InputError, SerrateError
+from ...engine_builder.errors import SerrateError
 
 _short = reprlib.Repr()
 _short.maxstring = 120
@@ -39,7 +38,7 @@ class NotReadyError(SerrateError):
 
 
 class DeviceLostError(SerrateError):
-    """The GPU has failed in a way that only a new process can mend."""
+    """The GPU has failed in a way that only a new process can recover from."""
 
 
 class SlowUploadError(SerrateError):
@@ -50,33 +49,10 @@ class DeadlineError(SerrateError):
     """A request was not answered within its time limit."""
 
 
-class AbandonedError(SerrateError):
+class DisconnectedError(SerrateError):
     """The client left before its answer."""
 
 
-_STATUSES: dict[type[BaseException], int] = {
-    RequestError: 400,
-    InputError: 400,
-    NotFoundError: 404,
-    SlowUploadError: 408,
-    TooLargeError: 413,
-    EncodingError: 415,
-    OverloadedError: 429,
-    # As in nginx. Only the metrics see it.
-    AbandonedError: 499,
-    # How Ray Serve says that a client has left.
-    CancelledError: 499,
-    NotReadyError: 503,
-    DeviceLostError: 503,
-    DeadlineError: 504,
-}
-
-
-def status_of(error: BaseException) -> int:
-    """An error that is not listed is the server's own fault."""
-    return _STATUSES.get(type(error), 500)
-
-
 def quoted(value: object) -> str:
-    """A client's value for a message: on one line, and short however much was sent."""
+    """Shortens a client's value to one brief line, so that a message can include it."""
     return _short.repr(value)

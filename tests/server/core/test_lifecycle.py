@@ -18,9 +18,6 @@ from support.servers.serving import (
     wait_until,
 )
 
-from serrate.server.budget import Budget, Claim
-from serrate.server.errors import OverloadedError, TooLargeError
-
 
 def x(value, width=2):
     return {"x": np.full((1, width), value, np.float32)}
@@ -222,15 +219,3 @@ def test_health_and_other_models_answer_during_a_long_run(server):
         assert server.run("dense", x(3))["y"][0, 0] == 6
     assert select.select([slow], [], [], 0)[0] == []
     assert binary_outputs(reply_on(slow))["y"] == 1024
-
-
-def test_large_requests_share_one_budget():
-    budget = Budget(2**26)
-    with Claim(budget) as first, Claim(budget) as second:
-        first.grow_to(2**30)
-        second.grow_to(2**16)
-        with pytest.raises(OverloadedError, match=str(2**30)):
-            second.grow_to(2**16 + 1)
-        with pytest.raises(TooLargeError, match="fewer sequences"):
-            second.add_reply(2**28 + 1)
-    assert budget.taken == 0

@@ -1,4 +1,7 @@
-"""Limits that only the connection can keep: on headers, and on a client that stops midway."""
+"""Limits that only the connection can enforce: on headers, and on a client that stalls.
+
+This relies on uvicorn's internals. tests/server/http/test_connection.py checks each of them.
+"""
 
 import asyncio
 from collections import deque
@@ -13,11 +16,11 @@ from uvicorn.protocols.http.httptools_impl import (
     RequestResponseCycle,
 )
 
-# The key, in a request's scope, of a future that is done when its connection has closed.
-LOST = "serrate.lost"
+# Under this key a request's scope has a future that is done when its connection has closed.
+DISCONNECTED = "serrate.disconnected"
 
-_MOST_HEADER_BYTES = 64 * 1024
-# So that the application's own reply to a slow upload comes first.
+_MAX_HEADER_BYTES = 64 * 1024
+# The connection waits this much longer, so that the application can answer a slow upload first.
 _GRACE_SECONDS = 1
 
 
@@ -26,24 +29,24 @@ class Connection(HttpToolsProtocol):
 
     def __init__(self, *arguments: Any, timeout: float, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        self._patience = timeout + _GRACE_SECONDS
-        self._reading: asyncio.TimerHandle | None = None
-        self._writing: asyncio.TimerHandle | None = None
+        self._stall_seconds = timeout + _GRACE_SECONDS
+        self._read_timer: asyncio.TimerHandle | None = None
+        self._write_timer: asyncio.TimerHandle | None = None
         self._in_headers, self._header_bytes, self._complete = True, 0, False
-        self._lost: asyncio.Future[None] = self.loop.create_future()
-        # Requests that a later one has followed before their replies.
+        self._disconnected: asyncio.Future[None] = self.loop.create_future()
+        # These are the unanswered requests that a pipelined request has followed.
         self._earlier: deque[RequestResponseCycle] = deque()
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # pyright: ignore[reportIncompatibleMethodOverride]
         super().connection_made(transport)
-        self.flow = _Flow(transport, self.pipeline)
-        self._joining = cast(asyncio.Transport, _Joining(transport))
-        self._reading = self._drop_later()
+        self.flow = _PipelineFlowControl(transport, self.pipeline)
+        self._coalescing = cast(asyncio.Transport, _CoalescingTransport(transport))
+        self._read_timer = self._abort_later()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._stop_reading_timer()
-        _cancel(self._writing)
-        self._lost.set_result(None)
+        self._stop_read_timer()
+        _cancel(self._write_timer)
+        self._disconnected.set_result(None)
         # uvicorn tells only the last request, and the others would write to a closed socket.
         for cycle in self._earlier:
             cycle.disconnected = True
@@ -52,19 +55,19 @@ class Connection(HttpToolsProtocol):
     def data_received(self, data: bytes) -> None:
         self._header_bytes += len(data) if self._in_headers else 0
         super().data_received(data)
-        if self._header_bytes > _MOST_HEADER_BYTES and not self.transport.is_closing():
-            self._refuse(431, f"the headers are past the limit of {_MOST_HEADER_BYTES} bytes")
+        if self._header_bytes > _MAX_HEADER_BYTES and not self.transport.is_closing():
+            self._refuse(431, f"the headers are past the limit of {_MAX_HEADER_BYTES} bytes")
         # Any data stops uvicorn's timer for idle connections, and only a reply starts it again.
         if self._complete and not self.cycle.response_complete:
-            self._stop_reading_timer()
-        elif self._reading is None:
-            self._reading = self._drop_later()
+            self._stop_read_timer()
+        elif self._read_timer is None:
+            self._read_timer = self._abort_later()
 
     def on_message_begin(self) -> None:
         self._complete = False
-        self._stop_reading_timer()
+        self._stop_read_timer()
         super().on_message_begin()
-        cast(dict[str, Any], self.scope)[LOST] = self._lost
+        cast(dict[str, Any], self.scope)[DISCONNECTED] = self._disconnected
 
     def on_headers_complete(self) -> None:
         self._in_headers, self._header_bytes = False, 0
@@ -75,29 +78,29 @@ class Connection(HttpToolsProtocol):
         super().on_headers_complete()
         # The reply to a HEAD request has no body to wait for.
         if self.scope["method"] == "POST":
-            self.cycle.transport = self._joining
+            self.cycle.transport = self._coalescing
 
     def on_message_complete(self) -> None:
         self._in_headers = self._complete = True
         super().on_message_complete()
 
     def pause_writing(self) -> None:
-        self._writing = self._drop_later()
+        self._write_timer = self._abort_later()
         super().pause_writing()
 
     def resume_writing(self) -> None:
-        _cancel(self._writing)
+        _cancel(self._write_timer)
         super().resume_writing()
 
     def send_400_response(self, msg: str) -> None:
         self._refuse(400, "the request is not valid HTTP/1.1")
 
-    def _stop_reading_timer(self) -> None:
-        _cancel(self._reading)
-        self._reading = None
+    def _stop_read_timer(self) -> None:
+        _cancel(self._read_timer)
+        self._read_timer = None
 
-    def _drop_later(self) -> asyncio.TimerHandle:
-        return self.loop.call_later(self._patience, self.transport.abort)
+    def _abort_later(self) -> asyncio.TimerHandle:
+        return self.loop.call_later(self._stall_seconds, self.transport.abort)
 
     def _refuse(self, status: int, message: str) -> None:
         body = orjson.dumps({"error": message})
@@ -106,8 +109,8 @@ class Connection(HttpToolsProtocol):
         self.transport.close()
 
 
-class _Flow(FlowControl):
-    """uvicorn reads on after every reply, so pipelined requests would pile up without a bound."""
+class _PipelineFlowControl(FlowControl):
+    """uvicorn resumes reading after every reply, which would let pipelined requests pile up."""
 
     def __init__(self, transport: asyncio.Transport, pipeline: Sized) -> None:
         super().__init__(transport)
@@ -118,8 +121,8 @@ class _Flow(FlowControl):
             super().resume_reading()
 
 
-class _Joining:
-    """Sends a reply's head with its body. Two writes would wake the client twice."""
+class _CoalescingTransport:
+    """Sends a reply's headers with its body. Two writes would wake the client twice."""
 
     def __init__(self, transport: asyncio.Transport) -> None:
         self._transport, self._head = transport, b""

@@ -8,33 +8,33 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..engine_builder.errors import SerrateError, first_line
-from .budget import Budget
+from ...engine_builder.errors import SerrateError, first_line
 from .errors import DeviceLostError, NotFoundError, NotReadyError, RequestError, ServeError, quoted
+from .memory import MemoryBudget
 from .metadata import MODEL_VERSION
 from .settings import Settings
 from .statistics import Metrics, Statistics
 
 if TYPE_CHECKING:
-    from .model import Model
+    from .service import ModelService
+
+TEXT_TASKS = {"embed": "an embedding model", "rerank": "a cross-encoder"}
 
 
 class Repository:
     def __init__(self, folders: Mapping[str, Path], settings: Settings) -> None:
         self.folders, self.settings = dict(folders), settings
-        self.budget, self.metrics = Budget(settings.max_body_size), Metrics()
+        self.budget, self.metrics = MemoryBudget(settings.max_body_size), Metrics()
         self.statistics = {name: Statistics(name, self.metrics) for name in folders}
-        self.loaded: dict[str, Model] = {}
-        for name, statistics in self.statistics.items():
-            statistics.waiting.set_function(lambda name=name: self._waiting(name))
-        # Set when serving cannot go on. `device_fault` says why, if the GPU is the cause.
+        self.loaded: dict[str, ModelService] = {}
+        # This is set when serving must stop. `device_fault` says why, if the GPU is the cause.
         self.ended = threading.Event()
         self.device_fault: str | None = None
         self._reloading = asyncio.Lock()
 
     def load_all(self) -> None:
         # This imports PyTorch, which takes seconds. By now the health routes answer.
-        import_module(".model", __package__)
+        import_module(".service", __package__)
         # A full collection would otherwise walk the libraries' objects, and stall every request.
         gc.collect()
         gc.freeze()
@@ -45,24 +45,24 @@ class Repository:
                 raise ServeError(f"cannot serve {name!r}: {error}") from error
 
     async def reload(self, name: str) -> None:
-        """New requests go to the new engine, and those already taken finish on the old one."""
-        self.model(name)
+        """New requests go to the new engine, and those already admitted finish on the old one."""
+        self.service(name)
         async with self._reloading:
             try:
                 new = await asyncio.to_thread(self._load, name)
             # PyTorch reports a GPU that has no room for both engines as a RuntimeError.
             except (SerrateError, RuntimeError, MemoryError) as error:
                 raise RequestError(
-                    f"model {name!r} goes on with its old engine, because its folder did not "
+                    f"model {name!r} keeps its old engine, because its folder did not "
                     f"load: {first_line(error)}"
                 ) from None
             old, self.loaded[name] = self.loaded[name], new
             await old.retire()
             del old
-            # An engine's graph is full of cycles, and holds its weights.
+            # An engine's graph has reference cycles, so only a collection frees its weights.
             await asyncio.to_thread(gc.collect)
 
-    def model(self, name: str, version: str = MODEL_VERSION) -> "Model":
+    def service(self, name: str, version: str = MODEL_VERSION) -> "ModelService":
         self.require_known(name, version)
         if self.device_fault is not None:
             raise DeviceLostError(f"the GPU has failed ({self.device_fault}); try another server")
@@ -81,33 +81,46 @@ class Repository:
 
     def require_ready(self) -> None:
         for name in self.folders:
-            self.model(name)
+            self.service(name)
+
+    def text_models(self, *tasks: str) -> list[str]:
+        """Raises until every model is loaded, because only then is its task known."""
+        texts = {name: self.service(name).config.text for name in self.folders}
+        return [name for name, text in texts.items() if text and text.task in tasks]
+
+    def choose_text_model(self, asked: str | None, *tasks: str) -> str:
+        names, kind = self.text_models(*tasks), " or ".join(TEXT_TASKS[task] for task in tasks)
+        if not names:
+            raise NotFoundError(
+                f"none of this server's models is {kind} with a tokenizer; build one from a hub "
+                "name or a model's folder"
+            )
+        choices = f"choose from {', '.join(map(repr, names))}"
+        if asked is None and len(names) > 1:
+            raise RequestError(f"the body has no 'model' but this server has several; {choices}")
+        # A hub name, OWNER/NAME, selects the engine that was built from it.
+        name = names[0] if asked is None else asked.rpartition("/")[2]
+        if name not in names:
+            raise NotFoundError(f"{quoted(asked)} is not {kind} of this server; {choices}")
+        return name
 
     def index(self) -> list[dict[str, Any]]:
-        return [
-            {"name": name, "version": MODEL_VERSION, "state": self._state(name)}
-            for name in self.folders
-        ]
+        states = {name: "READY" if name in self.loaded else "LOADING" for name in self.folders}
+        if self.device_fault is not None:
+            states = dict.fromkeys(states, "UNAVAILABLE")
+        return [{"name": name, "version": MODEL_VERSION, "state": states[name]} for name in states]
 
     def close(self) -> None:
-        # Closing waits for the GPU, which a failed one would refuse.
+        # Closing waits for the GPU, which raises an error if the GPU has failed.
         while self.loaded and self.device_fault is None:
             self.loaded.popitem()[1].close()
 
-    def _load(self, name: str) -> "Model":
-        from .model import Model
+    def _load(self, name: str) -> "ModelService":
+        from .service import ModelService
 
-        statistics = self.statistics[name]
-        return Model(name, self.folders[name], self.settings, statistics, self._lose_device)
+        folder, statistics = self.folders[name], self.statistics[name]
+        return ModelService(name, folder, self.settings, statistics, self._on_device_lost)
 
-    def _lose_device(self, fault: str) -> None:
+    def _on_device_lost(self, fault: str) -> None:
         self.device_fault = self.device_fault or fault
         self.ended.set()
-
-    def _state(self, name: str) -> str:
-        if self.device_fault is not None:
-            return "UNAVAILABLE"
-        return "READY" if name in self.loaded else "LOADING"
-
-    def _waiting(self, name: str) -> int:
-        return self.loaded[name].batcher.waiting if name in self.loaded else 0

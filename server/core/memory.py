@@ -1,31 +1,29 @@
-"""Bounds the memory that large requests hold together, from upload to answer."""
-
-from typing import Self
+"""Bounds the memory that large requests hold together, from upload to reply."""
 
 from .errors import OverloadedError, TooLargeError
 
 # Up to this size a request is not counted, so large ones cannot crowd out small ones.
 _FREE_BYTES = 64 * 1024
-# In bodies of the largest size: one request's share, and that of all together.
-_EACH, _ALL = 4, 16
-_LEAST_TOTAL = 256 * 2**20
+# One reply, and all requests together, may take these multiples of the largest body's size.
+_REPLY_BODIES, _TOTAL_BODIES = 4, 16
+_MIN_TOTAL_BYTES = 256 * 2**20
 
 
-class Budget:
-    """For the event loop's thread alone."""
+class MemoryBudget:
+    """Only the event loop's thread may use it."""
 
     def __init__(self, max_body_size: int) -> None:
-        self.total = max(_ALL * max_body_size, _LEAST_TOTAL)
-        self.largest_reply = self.total * _EACH // _ALL
+        self.total = max(_TOTAL_BODIES * max_body_size, _MIN_TOTAL_BYTES)
+        self.largest_reply = self.total * _REPLY_BODIES // _TOTAL_BODIES
         self.taken = 0
 
 
-class Claim:
-    """One request's part of the budget, given back when the block ends."""
+class Reservation:
+    """One request's part of the budget, which `close` gives back."""
 
     __slots__ = ("_budget", "_size")
 
-    def __init__(self, budget: Budget) -> None:
+    def __init__(self, budget: MemoryBudget) -> None:
         self._budget, self._size = budget, 0
 
     def grow_to(self, size: int) -> None:
@@ -41,7 +39,7 @@ class Claim:
         self._size = size
 
     def add_reply(self, size: int) -> None:
-        """For outputs that the engine's own limits do not bound."""
+        """Reserve room for the outputs of several runs, which no limit of the engine bounds."""
         if size > self._budget.largest_reply:
             raise TooLargeError(
                 f"the request needs several runs, whose outputs would have {size} bytes, but the "
@@ -50,8 +48,5 @@ class Claim:
             )
         self.grow_to(self._size + size)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
+    def close(self) -> None:
         self._budget.taken -= self._size

@@ -15,7 +15,7 @@ from support.servers.serving import (
     tensor,
 )
 
-from serrate.server.bodies import reply_encoding
+from serrate.server.http.bodies import reply_encoding
 
 X = np.array([[1, 2, 4, 8], [-1, -2, 0.5, 0.25]], np.float32)
 

@@ -1,0 +1,1 @@
+"""Admits, batches and runs requests. Nothing here knows which transport a request came by."""

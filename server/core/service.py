@@ -1,0 +1,131 @@
+"""A loaded engine behind its batcher. This is all that a transport sees of a model."""
+
+import asyncio
+import os
+import threading
+from collections import Counter
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from ...engine_builder import Engine, load_engine
+from ...engine_builder.batching.plan import Arrays, Planner
+from ...engine_builder.batching.tokenizer import TextTokenizer
+from ...engine_builder.errors import EngineError, InputError, SerrateError, first_line
+from .batcher import Batcher, BatchExecutor, Result
+from .errors import DeviceLostError
+from .memory import Reservation
+from .metadata import signature_from_config
+from .offload import offload_if_slow
+from .settings import Settings
+from .statistics import Statistics
+
+_LOAD_ATTEMPTS = 3
+
+
+class ModelService:
+    """A request gets it from `Admission.acquire`. A reload replaces it with a new one."""
+
+    def __init__(
+        self,
+        name: str,
+        folder: Path,
+        settings: Settings,
+        statistics: Statistics,
+        on_device_lost: Callable[[str], None],
+    ) -> None:
+        self._engine, self.tokenizer = _load_consistently(folder, settings.device)
+        self.config = self._engine.config
+        self.signature = signature_from_config(name, self.config)
+        self._planner = Planner(self.config)
+        on_gpu = self._engine.device.type == "cuda"
+        # On a GPU, `run` lets the next caller in while it waits for its own results.
+        executor = BatchExecutor(self._run, self._planner, 2 if on_gpu else 1)
+        launched = threading.Event() if on_gpu else None
+        self._on_launch = launched.set if launched else None
+        self._batcher = Batcher(
+            executor, self._planner.together, settings.max_queue_size, statistics, launched
+        )
+        self.require_room = self._batcher.require_room
+        self._statistics, self._on_device_lost = statistics, on_device_lost
+        # Admission counts here the requests that have acquired this service.
+        self.in_flight = 0
+
+    async def infer(self, inputs: Arrays, memory: Reservation) -> Result:
+        """`inputs` has the model's names and types, and any number of sequences."""
+        size = sum(array.nbytes for array in inputs.values())
+        memory.grow_to(size)
+        plan = await offload_if_slow(size, self._planner.plan, inputs)
+        memory.add_reply(plan.reply_bytes)
+        result, *more = results = await self._batcher.submit(plan.pieces)
+        if more:
+            result = await offload_if_slow(plan.reply_bytes, _concatenate, results)
+        if result.non_finite:
+            self._statistics.record_non_finite(result.non_finite)
+        return result
+
+    async def retire(self) -> None:
+        """Close, once the requests in flight are answered."""
+        while self.in_flight:
+            await asyncio.sleep(0.01)
+        await asyncio.to_thread(self.close)
+
+    def close(self) -> None:
+        self._batcher.close()
+        self._engine.close()
+
+    def _run(self, inputs: Arrays) -> Arrays:
+        try:
+            return self._engine.run(inputs, launched=self._on_launch)
+        except (InputError, MemoryError):
+            raise
+        except Exception as error:
+            if fault := sticky_cuda_error(self._engine.device):
+                self._on_device_lost(fault)
+                raise DeviceLostError(f"the GPU has failed ({fault}); try another server") from None
+            if isinstance(error, RuntimeError):
+                raise EngineError(f"the run failed: {first_line(error)}") from None
+            raise
+
+
+def sticky_cuda_error(device: torch.device) -> str | None:
+    """After an illegal access, unlike after running out of memory, every CUDA call fails."""
+    try:
+        if device.type == "cuda":
+            # Waiting for the whole device would break another engine's graph capture.
+            torch.cuda.current_stream(device).synchronize()
+    except RuntimeError as error:
+        return first_line(error)
+    return None
+
+
+def _load_consistently(folder: Path, device: str | None) -> tuple[Engine, TextTokenizer | None]:
+    """A build swaps the folder, so a load that it overlaps may have read parts of two engines."""
+    for _ in range(_LOAD_ATTEMPTS):
+        before = _identity(folder)
+        try:
+            engine = load_engine(folder, device)
+            tokenizer = TextTokenizer(folder, engine.config) if engine.config.text else None
+        except Exception:
+            if _identity(folder) == before:
+                raise
+            continue
+        if _identity(folder) == before:
+            return engine, tokenizer
+        engine.close()
+    raise SerrateError(f"{str(folder)!r} keeps changing as it loads; wait for its build to end")
+
+
+def _identity(folder: Path) -> tuple[int, int] | None:
+    try:
+        found = os.stat(folder / "config.json")
+    except OSError:
+        return None
+    return found.st_ino, found.st_mtime_ns
+
+
+def _concatenate(results: Sequence[Result]) -> Result:
+    outputs = {n: np.concatenate([r.outputs[n] for r in results]) for n in results[0].outputs}
+    return Result(outputs, dict(sum((Counter(r.non_finite) for r in results), Counter())))

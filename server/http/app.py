@@ -1,0 +1,52 @@
+"""Puts the routes together as one ASGI application, behind the API key if there is one."""
+
+from hmac import compare_digest
+
+from fastapi import FastAPI
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from ...engine_builder.errors import SerrateError
+from ..core.metadata import server_metadata
+from ..core.repository import Repository
+from . import openapi
+from .oip_routes import InferRoute, add_management_routes
+from .statuses import error_reply
+from .text_routes import add_text_routes
+
+
+def create_app(repository: Repository) -> ASGIApp:
+    app = FastAPI(
+        title="Serrate",
+        summary="The Open Inference Protocol, with binary tensors.",
+        version=server_metadata()["version"],
+        responses=openapi.ERROR_RESPONSES,
+        redoc_url=None,
+        redirect_slashes=False,
+    )
+    for kind in (SerrateError, HTTPException, Exception):
+        app.add_exception_handler(kind, error_reply)
+    add_management_routes(app, repository)
+    add_text_routes(app, repository)
+    app.openapi = lambda: openapi.schema(app, repository)
+    routes, key = InferRoute(app, repository), repository.settings.api_key
+    return routes if key is None else _RequireKey(routes, key)
+
+
+class _RequireKey:
+    def __init__(self, app: ASGIApp, key: str) -> None:
+        self._app, self._key = app, key.encode()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        is_open = scope["type"] == "lifespan" or scope["path"] in openapi.KEYLESS_PATHS
+        if is_open or self._has_key(scope):
+            await self._app(scope, receive, send)
+            return
+        message = "the API key is missing or wrong; send the header 'Authorization: Bearer KEY'"
+        refusal = JSONResponse({"error": message}, 401, {"WWW-Authenticate": "Bearer"})
+        await refusal(scope, receive, send)
+
+    def _has_key(self, scope: Scope) -> bool:
+        scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
+        return scheme.lower() == b"bearer" and compare_digest(key.strip(), self._key)

@@ -1,0 +1,186 @@
+"""The Open Inference Protocol's routes, with Triton's statistics and repository, and metrics."""
+
+from typing import Any, NoReturn
+
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import PlainTextResponse
+from prometheus_client.exposition import choose_encoder
+from starlette.exceptions import HTTPException
+from starlette.types import Receive, Scope, Send
+
+from ...engine_builder.errors import SerrateError
+from ..core import metadata
+from ..core.admission import Admission
+from ..core.errors import RequestError, quoted
+from ..core.offload import CODEC_COST, offload_if_slow
+from ..core.repository import Repository
+from .bodies import compress, json_object, read_body, reply_encoding
+from .connection import DISCONNECTED
+from .openapi import MODEL_PATHS
+from .protocol import JSON_LENGTH_HEADER, RequestDecoder, body_from_outputs
+from .statuses import error_reply, status_of
+
+_BodyAndHeaders = tuple[bytes, list[tuple[bytes, bytes]]]
+_JSON_LENGTH = JSON_LENGTH_HEADER.lower()
+
+
+class InferRoute:
+    """Answers `POST /v2/models/NAME/infer` itself, and passes every other request on to `app`.
+
+    FastAPI's middleware and router would take a fifth of an inference request's time.
+    """
+
+    def __init__(self, app: FastAPI, repository: Repository) -> None:
+        self._app, self._repository = app, repository
+        self._decoders: dict[str, RequestDecoder] = {}
+        self._names_by_path = {
+            prefix.format(name=name, version=metadata.MODEL_VERSION) + "/infer": name
+            for prefix in MODEL_PATHS
+            for name in repository.folders
+        }
+        for prefix in MODEL_PATHS:
+            app.add_route(f"{prefix}/infer", self._not_found, ["POST"], include_in_schema=False)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope.get("method") != "POST" or not (name := self._names_by_path.get(scope["path"])):
+            await self._app(scope, receive, send)
+            return
+        try:
+            async with Admission(self._repository, scope[DISCONNECTED], status_of) as admission:
+                body, headers = await self._infer(admission, name, scope, receive)
+        except Exception as error:
+            reply = await error_reply(Request(scope), error)
+            await reply(scope, receive, send)
+            if not isinstance(error, SerrateError):
+                raise
+            return
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await send({"type": "http.response.body", "body": body})
+
+    async def _not_found(self, request: Request) -> NoReturn:
+        self._repository.require_known(**request.path_params)
+        raise HTTPException(404)
+
+    async def _infer(
+        self, admission: Admission, name: str, scope: Scope, receive: Receive
+    ) -> _BodyAndHeaders:
+        # Under overload this refuses the request before any time is spent on its body.
+        admission.select(name)
+        headers = {key.decode("latin-1"): v.decode("latin-1") for key, v in scope["headers"]}
+        body = await read_body(admission, receive, headers)
+        service = admission.acquire()
+
+        decoder = self._decoders.get(name)
+        # A reload may change the model's inputs, so it starts a new cache.
+        if decoder is None or decoder.signature is not service.signature:
+            decoder = self._decoders[name] = RequestDecoder(service.signature)
+        json_length = headers.get(_JSON_LENGTH)
+        # A length of at most five digits means that the body has little JSON to parse.
+        mostly_binary = json_length is not None and len(json_length) <= 5
+        cost = len(body) * (1 if mostly_binary else CODEC_COST)
+        request = await offload_if_slow(cost, decoder.decode, body, json_length)
+        del body
+
+        if request.timeout is not None:
+            admission.shorten_deadline(request.timeout)
+        result = await service.infer(request.inputs, admission.memory)
+        admission.lift_deadline()
+
+        cost = sum(
+            result.outputs[output].nbytes * (1 if binary else CODEC_COST)
+            for output, binary in request.outputs.items()
+        )
+        reply = await offload_if_slow(cost, body_from_outputs, service.signature, request, *result)
+        return await _encode(*reply, headers.get("accept-encoding", ""))
+
+
+async def _encode(body: bytes, json_length: int | None, accept_encoding: str) -> _BodyAndHeaders:
+    headers = [(b"content-type", b"application/json")]
+    if json_length is not None:
+        headers = [
+            (b"content-type", b"application/octet-stream"),
+            (_JSON_LENGTH.encode(), b"%d" % json_length),
+        ]
+    if encoding := reply_encoding(accept_encoding, len(body)):
+        body = await offload_if_slow(len(body) * CODEC_COST, compress, body, encoding)
+        headers.append((b"content-encoding", encoding.encode()))
+    return body, [*headers, (b"content-length", b"%d" % len(body))]
+
+
+def add_management_routes(app: FastAPI, repository: Repository) -> None:
+    server = metadata.server_metadata()
+
+    @app.get("/v2")
+    async def server_metadata() -> dict[str, Any]:
+        return server
+
+    @app.get("/v2/health/live")
+    async def server_live() -> dict[str, bool]:
+        return {"live": True}
+
+    @app.get("/v2/health/ready")
+    async def server_ready() -> dict[str, bool]:
+        repository.require_ready()
+        return {"ready": True}
+
+    # Routes are tried in order, so this one must come before /v2/models/NAME.
+    @app.get("/v2/models/stats")
+    async def all_statistics() -> dict[str, Any]:
+        return {"model_stats": [each.for_triton() for each in repository.statistics.values()]}
+
+    @app.get("/metrics", response_class=PlainTextResponse)
+    async def metrics(request: Request) -> Response:
+        encode, kind = choose_encoder(request.headers.get("accept", ""))
+        return Response(encode(repository.metrics.registry), media_type=kind)
+
+    _add_model_routes(app, repository)
+    _add_repository_routes(app, repository)
+
+
+def _add_model_routes(app: FastAPI, repository: Repository) -> None:
+    def signature(request: Request) -> metadata.Signature:
+        return repository.service(**request.path_params).signature
+
+    async def model_metadata(request: Request) -> dict[str, Any]:
+        return metadata.model_metadata(signature(request))
+
+    async def model_config(request: Request) -> dict[str, Any]:
+        return metadata.model_config(signature(request))
+
+    async def model_ready(request: Request) -> dict[str, Any]:
+        return {"name": signature(request).name, "ready": True}
+
+    async def model_statistics(request: Request) -> dict[str, Any]:
+        return {"model_stats": [repository.statistics[signature(request).name].for_triton()]}
+
+    for suffix, endpoint in (
+        ("", model_metadata),
+        ("/config", model_config),
+        ("/ready", model_ready),
+        ("/stats", model_statistics),
+    ):
+        for prefix in MODEL_PATHS:
+            app.add_api_route(prefix + suffix, endpoint)
+
+
+def _add_repository_routes(app: FastAPI, repository: Repository) -> None:
+    async def options(request: Request) -> dict[str, Any]:
+        async with Admission(repository, request.scope[DISCONNECTED], status_of) as admission:
+            # These bodies are never decompressed, so only the length is passed on.
+            length = {"content-length": request.headers.get("content-length", "")}
+            return json_object(await read_body(admission, request.receive, length) or b"{}")
+
+    @app.post("/v2/repository/index")
+    async def repository_index(request: Request) -> list[dict[str, Any]]:
+        only_ready = (await options(request)).get("ready") is True
+        return [row for row in repository.index() if row["state"] == "READY" or not only_ready]
+
+    @app.post("/v2/repository/models/{name}/load")
+    async def load_model_again(request: Request) -> dict[str, Any]:
+        if parameters := (await options(request)).get("parameters"):
+            raise RequestError(
+                f"the load has the parameters {quoted(parameters)} but takes none; "
+                "build the engine into the model's folder, then load it"
+            )
+        await repository.reload(request.path_params["name"])
+        return {}

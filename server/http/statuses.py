@@ -1,0 +1,55 @@
+"""The HTTP status and the reply for each error."""
+
+import logging
+from asyncio import CancelledError
+
+from fastapi import Request, Response
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+
+from ...engine_builder.errors import InputError, SerrateError
+from ..core import errors
+
+logger = logging.getLogger("serrate")
+
+_STATUSES: dict[type[BaseException], int] = {
+    errors.RequestError: 400,
+    InputError: 400,
+    errors.NotFoundError: 404,
+    errors.SlowUploadError: 408,
+    errors.TooLargeError: 413,
+    errors.EncodingError: 415,
+    errors.OverloadedError: 429,
+    # This is nginx's status for a client that has left. Only the metrics see it.
+    errors.DisconnectedError: 499,
+    # Ray Serve cancels the task of a client that has left.
+    CancelledError: 499,
+    errors.NotReadyError: 503,
+    errors.DeviceLostError: 503,
+    errors.DeadlineError: 504,
+}
+# A route sets this key in its request's scope to have errors written as OpenAI's API writes them.
+OPENAI_ERRORS = "serrate.openai_errors"
+
+
+def status_of(error: BaseException) -> int:
+    """An error that is not listed is the server's own fault."""
+    return _STATUSES.get(type(error), 500)
+
+
+async def error_reply(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        route = f"{request.method} {errors.quoted(request.scope['path'])}"
+        message = f"{error.detail}: {route}; /docs lists the routes"
+        return JSONResponse({"error": message}, error.status_code, error.headers)
+    if not isinstance(error, SerrateError):
+        # The error is raised again after this reply, and uvicorn logs the traceback.
+        message = f"internal error ({type(error).__name__}); the server's log has the details"
+        return JSONResponse({"error": message}, 500)
+    status, message = status_of(error), str(error)
+    if status == 500:
+        logger.error("%r failed: %r", request.scope["path"], message)
+    if OPENAI_ERRORS in request.scope:
+        kind = "invalid_request_error" if status < 500 and status != 429 else "server_error"
+        message = {"message": message, "type": kind, "param": None, "code": None}
+    return JSONResponse({"error": message}, status)

@@ -1,1 +1,0 @@
-"""The routes that take text: OpenAI's embeddings and models, and reranking."""

@@ -1,0 +1,23 @@
+import subprocess
+import sys
+
+import pytest
+
+TRANSPORTS = {"fastapi", "starlette", "uvicorn", "serrate.server.http"}
+
+
+@pytest.mark.parametrize(
+    ("modules", "absent"),
+    [
+        (["core.admission", "core.service", "core.text_tasks"], TRANSPORTS),
+        # Health must answer during the seconds that PyTorch takes to import.
+        (["http.app", "http.process"], {"torch"}),
+    ],
+    ids=["the core knows no transport", "listening needs no torch"],
+)
+def test_imports(modules, absent):
+    names = [f"serrate.server.{module}" for module in modules]
+    code = f"import sys, {', '.join(names)}; print(*sys.modules)"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    imported = set(done.stdout.split())
+    assert imported >= set(names) and imported.isdisjoint(absent)
