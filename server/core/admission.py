@@ -58,6 +58,8 @@ class Admission:
             self.memory.close()
             if self._service is not None:
                 self._service.in_flight -= 1
+                # A client that is slow to read its reply must not keep a replaced engine alive.
+                self._service = None
             if self._name:
                 seconds = time.perf_counter() - self._started
                 self._repository.statistics[self._name].record_request(status, seconds)

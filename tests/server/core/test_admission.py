@@ -1,6 +1,7 @@
 """However a request ends, it is counted once and gives back what it held."""
 
 import asyncio
+import weakref
 from contextlib import nullcontext
 
 import numpy as np
@@ -11,6 +12,16 @@ from serrate.server.core.errors import DeadlineError, DisconnectedError, Request
 from serrate.server.core.repository import Repository
 from serrate.server.core.settings import Settings
 from serrate.server.http.statuses import status_of
+
+
+@pytest.fixture
+def repository(dense_engine, monkeypatch):
+    # Freezing would keep this whole test process's objects for ever.
+    monkeypatch.setattr("gc.freeze", lambda: None)
+    repository = Repository({"dense": dense_engine}, Settings("cpu", 2**20, 4, 60, None))
+    repository.load_all()
+    yield repository
+    repository.close()
 
 
 async def succeeds(admission, service, disconnected):
@@ -49,11 +60,7 @@ async def encodes_past_its_deadline(admission, service, disconnected):
         (encodes_past_its_deadline, None, "200"),
     ],
 )
-def test_a_request_is_counted_and_released(dense_engine, monkeypatch, work, error, status):
-    # Freezing would keep this whole test process's objects for ever.
-    monkeypatch.setattr("gc.freeze", lambda: None)
-    repository = Repository({"dense": dense_engine}, Settings("cpu", 2**20, 4, 60, None))
-    repository.load_all()
+def test_a_request_is_counted_and_released(repository, work, error, status):
     service = repository.service("dense")
 
     async def request():
@@ -68,7 +75,18 @@ def test_a_request_is_counted_and_released(dense_engine, monkeypatch, work, erro
 
     with pytest.raises(error) if error else nullcontext():
         asyncio.run(request())
-    repository.close()
     assert (repository.budget.taken, service.in_flight) == (0, 0)
     labels = {"model": "dense", "status": status}
     assert repository.metrics.registry.get_sample_value("serrate_requests_total", labels) == 1
+
+
+def test_a_reload_frees_the_old_engine_while_a_reply_is_still_being_sent(repository):
+    async def request_then_reload():
+        disconnected = asyncio.get_running_loop().create_future()
+        async with Admission(repository, disconnected, status_of) as admission:
+            admission.select("dense")
+            old = weakref.ref(admission.acquire())
+        await repository.reload("dense")
+        assert old() is None
+
+    asyncio.run(request_then_reload())
