@@ -3,7 +3,8 @@ import sys
 
 import pytest
 
-TRANSPORTS = {"fastapi", "starlette", "uvicorn", "serrate.server.http"}
+TRANSPORTS = {"fastapi", "starlette", "uvicorn", "serrate.server.http", "serrate.server.cli"}
+BUILD = {f"serrate.engine_builder.{name}" for name in ("build", "check", "passes", "sources")}
 
 
 @pytest.mark.parametrize(
@@ -11,9 +12,10 @@ TRANSPORTS = {"fastapi", "starlette", "uvicorn", "serrate.server.http"}
     [
         (["core.admission", "core.service", "core.text_tasks"], TRANSPORTS),
         # Health must answer during the seconds that PyTorch takes to import.
-        (["http.app", "http.process"], {"torch"}),
+        (["http.app", "http.process"], {"torch", "serrate.server.cli"}),
+        (["cli", "http.app", "http.process", "core.service"], BUILD),
     ],
-    ids=["the core knows no transport", "listening needs no torch"],
+    ids=["the core knows no transport", "listening needs no torch", "serving needs no build"],
 )
 def test_imports(modules, absent):
     names = [f"serrate.server.{module}" for module in modules]
