@@ -1,5 +1,6 @@
 """Graphs to and from ONNX protobufs. Large weights stay outside them, so no size is too big."""
 
+from typing import Any
 import copy
 import math
 from collections.abc import Callable
