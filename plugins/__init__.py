@@ -1,21 +1,18 @@
 """Importing this package registers `torch.ops.tensorrt_llm.*`."""
 
 from .adapters.tensorrt import register_plugins
+from .attention.bias import RELATIVE_ATTENTION_BIAS, RELATIVE_POSITION_BIAS
 from .attention.hstu_mha import HSTU_MHA
 from .attention.jagged_attention import JAGGED_ATTENTION
-from .attention.relative_attention_bias import RELATIVE_ATTENTION_BIAS
-from .attention.relative_position_bias import RELATIVE_POSITION_BIAS
-from .broadcast.arithmetic import BROADCAST_OPS
+from .broadcast.elementwise import BROADCAST_OPS
 from .jagged.bmm import JAGGED_DENSE_BMM_BROADCAST_ADD
-from .jagged.concat_2D_jagged import CONCAT_2D_JAGGED
-from .jagged.dense_to_jagged import DENSE_TO_JAGGED
+from .jagged.concat_split import CONCAT_2D_JAGGED, SPLIT_2D_JAGGED
 from .jagged.jagged_embedding_bag import JAGGED_EMBEDDING_BAG
-from .jagged.jagged_to_padded_dense import JAGGED_TO_PADDED_DENSE
 from .jagged.lengths_to_offsets import LENGTHS_TO_OFFSETS
-from .jagged.split_2D_jagged import SPLIT_2D_JAGGED
-from .lanes.ops import LANE_OPS
+from .jagged.padding import DENSE_TO_JAGGED, JAGGED_TO_PADDED_DENSE
+from .lanes import LANE_OPS
 from .registry import OPS, register
-from .sparse.ops import SPARSE_OPS
+from .sparse import SPARSE_OPS
 
 __all__ = ["OPS", "register_plugins"]
 

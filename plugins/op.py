@@ -16,6 +16,7 @@ NAMESPACE = "tensorrt_llm"
 
 # An int, a SymInt, a SymPy expression or a TensorRT dimension: anything with + - * //.
 Dim = Any
+Tensors = Sequence[torch.Tensor]
 Kind = Literal["tensor", "tensors", "size", "int", "float", "bool", "str", "dtype"]
 
 _KINDS: dict[str, Kind] = {

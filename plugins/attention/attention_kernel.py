@@ -23,8 +23,8 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from ..compat import triton_architecture, triton_interprets
 from ..jagged.tiles_kernel import WINDOW, find_tile, launch_offsets_check, tile_count
-from ..launcher import launch_kernel
-from .band import Band
+from ..launcher import dot_precision, launch_kernel
+from .t5_buckets import Band
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 # Up to this many programs leave the GPU room to start the next kernel beside them.
@@ -293,15 +293,13 @@ def _configure(
     sizes: tuple[int, int, int, int, int],
     band: Band | None,
     causal: bool,
-    exact: bool,
+    precision: str,
 ) -> tuple[Constants, dict[str, Any]]:
     """The kernel's constants and Triton's options, for `device`, which is the current one."""
     heads, d, dv, k_stride, v_stride = sizes
     blocks = [max(16, triton.next_power_of_2(size)) for size in (d, dv)]
     architecture = triton_architecture()
     tuning = choose_tuning(dtype, max(blocks), architecture)
-    # Three TF32 products give fp32's accuracy on the tensor cores.
-    precision = "tf32x3" if exact else "tf32"
     overlap = architecture == 90 and not _INTERPRETED
     tiles = (*blocks, *tuning[:2])
     rule = (*(band or (0, 0)), causal, precision, overlap)
@@ -339,9 +337,9 @@ def launch_attention(
     settled = settled and offsets.is_contiguous() and (key_mask is None or key_mask.is_contiguous())
     offsets, key_mask = offsets.contiguous(), None if key_mask is None else key_mask.contiguous()
     rows, heads, d = q.shape
-    exact = q.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32"
+    precision = dot_precision(q.dtype, "tf32x3")
     sizes = (heads, d, v.shape[2], k_strides[0], v_strides[0])
-    constants, options = _configure(q.device, q.dtype, sizes, band, causal, exact)
+    constants, options = _configure(q.device, q.dtype, sizes, band, causal, precision)
     launch_offsets_check(faults, offsets, rows)
     programs, sequences = tile_count(rows, offsets, constants.block_m) * heads, offsets.shape[0] - 1
     # 1 lets the next kernel start early. 2 also finds the tile while the last kernel still runs.

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from ..launcher import cdiv, launch_kernel
-from .buckets import bucket_starts
+from .t5_buckets import bucket_starts
 
 
 @triton.jit

@@ -22,8 +22,9 @@ from ..jagged.blocks_kernel import (
     store_block,
     with_dense_rows,
 )
-from ..jagged.tile_table import MAX_ROWS
-from ..jagged.tile_table_kernel import launch_tile_table, listed_tiles, read_tile
+from ..jagged.sequences import MAX_ROWS
+from ..jagged.tiles_kernel import launch_tile_table, listed_tiles, read_tile
+from ..launcher import FP_FUSION, dot_precision
 
 
 @triton.jit
@@ -182,9 +183,7 @@ def launch_hstu(
     overlap = tma and not INTERPRETED.value
     tuning = choose_tuning(q.dtype, max(block_d, block_dv), tma)
     m, n = tuning.block_m, tuning.block_n
-    # Three TF32 products give fp32's accuracy on the tensor cores.
-    exact = q.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32"
-    precision = "tf32x3" if exact else "tf32"
+    precision = dot_precision(q.dtype, "tf32x3")
     window, context = min(max_attn_len or MAX_ROWS, MAX_ROWS), min(context, MAX_ROWS + 1)
     tiles = launch_tile_table(
         table, offsets, rows, m, overlap, tuning.grain, tuning.cheap_rows // m, context > 0
@@ -202,4 +201,5 @@ def launch_hstu(
         num_stages=tuning.stages,
         launch_pdl=overlap,
         maxnreg=tuning.registers,
+        **FP_FUSION,
     )

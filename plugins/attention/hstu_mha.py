@@ -1,19 +1,15 @@
 """HSTU's attention: silu(alpha * q k^T) v / max_seq_len over the allowed pairs, with no softmax."""
 
 import math
-from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
 import torch
 from torch.nn.functional import silu
 
-from ..checks import INDICES, check_at_least, check_dtype, check_offsets
-from ..jagged.length_groups import rows_by_length
-from ..jagged.sequences import surely
-from ..jagged.tile_table import check_rows, table_spec
-from ..op import Op, Spec
-from .operands import check_operands
+from ..checks import INDICES, check_at_least, check_dtype, check_offsets, check_qkv
+from ..jagged.sequences import check_rows, rows_by_length, surely, table_spec
+from ..op import Op, Spec, Tensors
 
 MAX_HEADS = 2**14
 # The CPU path takes this many queries of a sequence at a time, and about this many scores.
@@ -36,10 +32,10 @@ def _check(
     check_at_least("contextual_seq_len", contextual_seq_len, 0)
     if not math.isfinite(alpha):
         raise ValueError(f"alpha is {alpha} but must be finite")
-    check_operands(q, k, v)
+    check_qkv(q, k, v)
     if surely(q.shape[1] > MAX_HEADS):
         raise ValueError(f"q has {q.shape[1]} heads but the limit is {MAX_HEADS}")
-    check_rows("q", q)
+    check_rows("q", q.shape[0])
     check_offsets("seq_offsets", seq_offsets)
     if num_targets is not None:
         check_dtype("num_targets", num_targets, INDICES)
@@ -131,9 +127,7 @@ def _cpu(
     return [out]
 
 
-def _launch(
-    outputs: Sequence[torch.Tensor], scratch: Sequence[torch.Tensor], *arguments: Any
-) -> None:
+def _launch(outputs: Tensors, scratch: Tensors, *arguments: Any) -> None:
     from .hstu_kernel import launch_hstu
 
     if outputs[0].numel():

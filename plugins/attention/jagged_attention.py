@@ -2,18 +2,16 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from ..checks import check_offsets
-from ..op import Op, Spec, allocate
-from .band import band_from_rule
-from .buckets import bias_from_table, check_table
-from .operands import check_operands
+from ..checks import check_offsets, check_qkv
+from ..jagged.sequences import check_rows
+from ..op import Op, Spec, Tensors, allocate
+from .t5_buckets import band_from_rule, bias_from_table, check_table
 
 MAX_ROWS = 2**31 - 2**16
 # Bias values that the CPU path holds at a time.
@@ -32,9 +30,8 @@ def _check(
     max_distance: int,
     key_mask: torch.Tensor | None,
 ) -> None:
-    check_operands(q, k, v)
-    if isinstance(q.shape[0], int) and q.shape[0] > MAX_ROWS:
-        raise ValueError(f"q has {q.shape[0]} rows but the limit is {MAX_ROWS}; split the batch")
+    check_qkv(q, k, v)
+    check_rows("q", q.shape[0], MAX_ROWS)
     check_offsets("offsets", offsets)
     if not math.isfinite(scale):
         raise ValueError(f"scale is {scale} but must be finite")
@@ -177,8 +174,8 @@ def _prepare(*arguments: Any) -> dict[str, Any]:
 
 
 def _launch(
-    outputs: Sequence[torch.Tensor],
-    scratch: Sequence[torch.Tensor],
+    outputs: Tensors,
+    scratch: Tensors,
     q: torch.Tensor,
     k: torch.Tensor,
     v: torch.Tensor,

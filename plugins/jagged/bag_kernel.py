@@ -13,8 +13,8 @@ import triton
 import triton.language as tl
 
 from ..launcher import cdiv, launch_kernel
-from .starts_kernel import find_sequence, launch_starts, wait_for_table
-from .words import alignment, byte_stride, with_whole_rows
+from .move_kernel import alignment, byte_stride, with_whole_rows
+from .offsets_kernel import find_sequence, launch_starts, wait_for_table
 
 # Accesses across a program's columns, and in all of one of its steps. A step of 256 needs twice
 # the registers: on an H200, 100,000 bags of up to 4 rows of 64 then take 111 us, not 80.

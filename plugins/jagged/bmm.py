@@ -1,6 +1,6 @@
 """Each row of sequence b times dense[b], plus bias[b], rounded once."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from itertools import pairwise
 from typing import Any
 
@@ -8,10 +8,8 @@ import torch
 
 from ..adapters.torch_op import define_kernel_op
 from ..checks import FLOATS, check_dtype, check_offsets, check_rank
-from ..op import Op, Spec
-from .length_groups import rows_by_length
-from .sequences import surely
-from .tile_table import check_rows, table_spec
+from ..op import Op, Spec, Tensors
+from .sequences import check_rows, rows_by_length, surely, table_spec
 
 # Values that a CPU path gathers at a time.
 _CPU_BLOCK = 2**22
@@ -31,7 +29,7 @@ def _check(
     check_offsets("seq_offsets", seq_offsets)
     check_rank("jagged", jagged, ["rows", "K"])
     check_dtype("jagged", jagged, FLOATS)
-    check_rows("jagged", jagged)
+    check_rows("jagged", jagged.shape[0])
     check_rank("dense", dense, ["sequences", "K", "N"])
     check_dtype("dense", dense, [jagged.dtype])
     sequences, (_, k, n) = seq_offsets.shape[0] - 1, dense.shape
@@ -86,8 +84,8 @@ def _cpu(
 
 
 def _launch(
-    outputs: Sequence[torch.Tensor],
-    scratch: Sequence[torch.Tensor],
+    outputs: Tensors,
+    scratch: Tensors,
     max_seq_len: int,
     seq_offsets: torch.Tensor,
     jagged: torch.Tensor,
@@ -129,8 +127,8 @@ def _grad_reference(
 
 
 def _grad_launch(
-    outputs: Sequence[torch.Tensor],
-    scratch: Sequence[torch.Tensor],
+    outputs: Tensors,
+    scratch: Tensors,
     offsets: torch.Tensor,
     jagged: torch.Tensor,
     grad: torch.Tensor,
@@ -161,7 +159,7 @@ _dense_and_bias_grads = define_kernel_op(BMM_GRAD)
 
 
 def _backward(
-    grads: Sequence[torch.Tensor],
+    grads: Tensors,
     wanted: Collection[str],
     max_seq_len: int,
     seq_offsets: torch.Tensor,

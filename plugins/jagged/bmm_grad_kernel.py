@@ -13,17 +13,9 @@ import torch
 import triton
 import triton.language as tl
 
-from ..launcher import cdiv
-from .blocks_kernel import (
-    block_size,
-    block_view,
-    can_use_tma,
-    load_block,
-    one_group,
-    store_block,
-)
-from .bmm_kernel import dot_precision
-from .tile_table_kernel import offsets_are_valid
+from ..launcher import FP_FUSION, cdiv, dot_precision
+from .blocks_kernel import block_size, block_view, can_use_tma, load_block, one_group, store_block
+from .tiles_kernel import offsets_are_valid
 
 
 @triton.jit
@@ -181,16 +173,16 @@ def launch_bmm_grad(
     tma = can_use_tma(dense_grad, jagged, grad)
     tuning = choose_tuning(grad.dtype, k, n, tma)
     block_k, block_n, block_rows = tuning[:3]
-    with_bias = int(bias_grad.numel() > 0)
-    constants = Constants(k, n, *tuning[:3], chunk, with_bias, tma, dot_precision(grad.dtype))
+    with_bias, precision = int(bias_grad.numel() > 0), dot_precision(grad.dtype, "ieee")
+    constants = Constants(k, n, *tuning[:3], chunk, with_bias, tma, precision)
     blocks = (cdiv(k, block_k) + with_bias) * cdiv(n, block_n)
     left = block_view(jagged, block_rows, block_k, tma)
     right = block_view(grad, block_rows, block_n, tma)
     options = {"num_warps": tuning.warps, "num_stages": tuning.stages}
     chunk_sums_kernel[(rows // chunk * blocks + 1,)](
-        sums, valid, left, right, offsets, sequences, rows, constants, **options
+        sums, valid, left, right, offsets, sequences, rows, constants, **options, **FP_FUSION
     )
     target = block_view(dense_grad, block_k, block_n, tma)
     sequence_sums_kernel[(sequences * blocks,)](
-        target, bias_grad, sums, valid, left, right, offsets, constants, **options
+        target, bias_grad, sums, valid, left, right, offsets, constants, **options, **FP_FUSION
     )

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_wait
 
-from ..launcher import cdiv
+from ..launcher import FP_FUSION, cdiv, dot_precision
 from .blocks_kernel import (
     INTERPRETED,
     block_size,
@@ -21,7 +21,7 @@ from .blocks_kernel import (
     store_block,
     with_dense_rows,
 )
-from .tile_table_kernel import launch_tile_table, listed_tiles, read_tile, tile_entry
+from .tiles_kernel import launch_tile_table, listed_tiles, read_tile, tile_entry
 
 
 @triton.jit
@@ -114,11 +114,6 @@ def choose_tuning(dtype: torch.dtype, k: int, n: int, tma: bool) -> Tuning:
     return Tuning(128, block_size(n, 128), block_size(k, 32), 4, 3, 4)
 
 
-def dot_precision(dtype: torch.dtype) -> str:
-    exact = dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32"
-    return "ieee" if exact else "tf32"
-
-
 @cache
 def _multiprocessors(device: torch.device) -> int:
     on_gpu = device.type == "cuda"
@@ -141,7 +136,7 @@ def launch_bmm(
     overlap = tma and not INTERPRETED.value
     tuning = choose_tuning(out.dtype, k, n, tma)
     block_m, block_n, block_k = tuning[:3]
-    precision = dot_precision(out.dtype)
+    precision = dot_precision(out.dtype, "ieee")
     work = launch_tile_table(table, offsets, rows, block_m, overlap) * cdiv(n, block_n)
     bmm_kernel[(min(work, tuning.residents * _multiprocessors(out.device)),)](
         block_view(out, block_m, block_n // (1 + tuning.pipelined), tma),
@@ -154,4 +149,5 @@ def launch_bmm(
         num_warps=tuning.warps,
         num_stages=tuning.stages,
         launch_pdl=overlap,
+        **FP_FUSION,
     )

@@ -1,13 +1,12 @@
 """out[b] = the sum, mean or maximum of table[indices[r]] over the rows r of sequence b."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.nn.functional import embedding_bag
 
 from ..checks import FLOATS, INDICES, check_dtype, check_offsets, check_rank
-from ..op import Op, Spec
+from ..op import Op, Spec, Tensors
 from .sequences import starts_scratch
 
 _MODES = ("sum", "mean", "max")
@@ -91,9 +90,7 @@ def _scratch(table: Spec, indices: Spec, offsets: Spec, *_: Any) -> list[Spec]:
     return [starts_scratch(offsets.shape[0]), Spec((chunks, table.shape[1]), torch.float32)]
 
 
-def _launch(
-    outputs: Sequence[torch.Tensor], scratch: Sequence[torch.Tensor], *arguments: Any
-) -> None:
+def _launch(outputs: Tensors, scratch: Tensors, *arguments: Any) -> None:
     from .bag_kernel import launch_bags
 
     launch_bags(outputs[0], scratch[0], scratch[1], _CHUNK, *arguments)

@@ -1,11 +1,9 @@
 """offsets[0] = 0 and offsets[b + 1] = offsets[b] + lengths[b], in the type of `lengths`."""
 
-from collections.abc import Sequence
-
 import torch
 
 from ..checks import INDICES, check_dtype, check_rank
-from ..op import Op, Spec
+from ..op import Op, Spec, Tensors
 
 # Lengths that one program adds up.
 _BLOCK = 2048
@@ -33,12 +31,10 @@ def _reference(lengths: torch.Tensor) -> list[torch.Tensor]:
     return [torch.cat([lengths.new_zeros(1), lengths.cumsum(0, dtype=lengths.dtype)])]
 
 
-def _launch(
-    outputs: Sequence[torch.Tensor], scratch: Sequence[torch.Tensor], lengths: torch.Tensor
-) -> None:
-    from .scan_kernel import launch_scan
+def _launch(outputs: Tensors, scratch: Tensors, lengths: torch.Tensor) -> None:
+    from .offsets_kernel import launch_prefix_sum
 
-    launch_scan(outputs[0], lengths, scratch[0], _BLOCK)
+    launch_prefix_sum(outputs[0], lengths, scratch[0], _BLOCK)
 
 
 LENGTHS_TO_OFFSETS = Op(

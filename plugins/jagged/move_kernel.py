@@ -1,9 +1,9 @@
-"""Moves rows between jagged and padded layouts.
+"""Copies rows between jagged and padded layouts.
 
 A program owns a fixed tile of the output and looks up where each of its rows comes from. So every
 row is written once, and the time depends on the rows, not on how they divide into sequences.
-Widths and strides are counted in aligned accesses of WORDS words, which lets the compiler vectorise
-without specialising on their values.
+Rows of any type are copied as machine words. Widths and strides are counted in aligned accesses of
+WORDS words, which lets the compiler vectorise without specialising on their values.
 """
 # pyright: reportArgumentType=false, reportCallIssue=false, reportIndexIssue=false
 # pyright: reportGeneralTypeIssues=false, reportInvalidTypeForm=false
@@ -17,13 +17,14 @@ import triton
 import triton.language as tl
 
 from ..launcher import cdiv, launch_kernel
-from .sides import Side, sequence_count
-from .starts_kernel import find_sequence, launch_starts, wait_for_table
-from .words import alignment, as_words, byte_stride, with_whole_rows
+from .offsets_kernel import find_sequence, launch_starts, wait_for_table
+from .sequences import Side, sequence_count
 
 # Accesses in a tile. On an H200, 512 and 2048 (with 8 warps) were no faster.
 _TILE = 1024
 _WARPS = 4
+_WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.int64}
+
 
 _jit = triton.jit(
     do_not_specialize=[
@@ -183,6 +184,28 @@ def unpad_kernel(
     _copy(out_ptr, row, rows, source_ptr, found, 0, column, width, WORDS)
 
 
+def with_whole_rows(tensor: torch.Tensor, leading: int = 1) -> torch.Tensor:
+    """`tensor`, copied only if what lies past its `leading` axes is not contiguous."""
+    if tensor.is_contiguous() or tensor[(slice(1),) * leading].is_contiguous():
+        return tensor
+    return tensor.contiguous()
+
+
+def byte_stride(tensor: torch.Tensor, axis: int = 0) -> int:
+    # The stride of an axis of one entry is arbitrary, and must not lower the alignment.
+    return tensor.stride(axis) * tensor.itemsize if tensor.shape[axis] > 1 else 0
+
+
+def alignment(tensors: Sequence[torch.Tensor], *byte_counts: int) -> int:
+    """The widest access, up to 16 bytes, that suits these addresses, widths and strides."""
+    return math.gcd(16, *byte_counts, *(tensor.data_ptr() for tensor in tensors))
+
+
+def _as_words(tensors: Sequence[torch.Tensor], aligned: int) -> list[Any]:
+    """Kernel arguments that point to words. One compiled kernel then serves every type."""
+    return [triton.reinterpret(tensor, _WORDS[aligned]) for tensor in tensors]
+
+
 def _launch(
     kernel: Any,
     tensors: Sequence[torch.Tensor],
@@ -201,7 +224,7 @@ def _launch(
     launch_kernel(
         kernel,
         (programs, 1, 1),
-        (table, *as_words(tensors, aligned)),
+        (table, *_as_words(tensors, aligned)),
         (*sizes, width, *strides),
         (rows, columns, 2 if aligned == 16 else 1, overlap),
         num_warps=_WARPS,

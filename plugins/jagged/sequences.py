@@ -1,18 +1,26 @@
-"""What the ops that move or reduce whole sequences share, apart from their kernels."""
+"""What the ops on jagged tensors share on the host. This module does not import Triton."""
 
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 
-from ..op import Dim, Spec
+from ..op import Dim, Spec, dim_max
+
+# The int32 fields of each entry in the table of tiles.
+FIELDS = 5
+# The coordinates of a TMA descriptor reach no further.
+MAX_ROWS = 2**30
+# No kernel that reads the table of tiles has shorter ones.
+SMALLEST_BLOCK = 16
 
 
 def surely(condition: Any) -> bool:
-    """False for a condition on symbolic sizes: deciding it would fix them, and the run checks."""
+    """False for a condition on symbolic sizes, as testing it would specialise a trace on them."""
     return condition is True
 
 
-def check_size(name: str, size: Dim) -> None:
+def check_length(name: str, size: Dim) -> None:
     if surely(size < 0):
         raise ValueError(f"{name} is {size} but must be at least 0")
 
@@ -33,3 +41,45 @@ def movable(tensor: torch.Tensor) -> torch.Tensor:
     """The same bits in a type that PyTorch can assign by index."""
     signed = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
     return tensor.view(signed[tensor.dtype]) if tensor.dtype in signed else tensor
+
+
+def rows_by_length(
+    offsets: torch.Tensor, group_size: Callable[[int], int]
+) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """Sequence numbers `[G]` and their rows `[G, length]`, at most `group_size(length)` at a time.
+
+    With these a CPU path loops over lengths and not over rows. Empty sequences are left out.
+    """
+    lengths, order = offsets.diff().sort(stable=True)
+    distinct, counts = lengths.unique_consecutive(return_counts=True)
+    for length, members in zip(distinct.tolist(), order.split(counts.tolist()), strict=True):
+        if length:
+            for group in members.split(max(1, group_size(length))):
+                yield group, offsets[group, None] + torch.arange(length)
+
+
+def table_spec(rows: int, offsets: Spec) -> Spec:
+    """The table that `launch_tile_table` fills."""
+    return Spec((1 + rows // SMALLEST_BLOCK + offsets.shape[0], FIELDS), torch.int32)
+
+
+def check_rows(name: str, rows: Dim, limit: int = MAX_ROWS) -> None:
+    if isinstance(rows, int) and rows > limit:
+        raise ValueError(f"{name} has {rows} rows but the limit is {limit}; split the batch")
+
+
+class Side(NamedTuple):
+    """One side of a concat or split. It has offsets, or `max_len` rows in every sequence."""
+
+    name: str
+    # A tensor, a Spec or None.
+    offsets: Any
+    max_len: Dim
+
+
+def sequence_count(left: Side, right: Side, rows: Dim) -> Dim:
+    """`rows` counts the rows of both sides together."""
+    for side in (left, right):
+        if side.offsets is not None:
+            return side.offsets.shape[0] - 1
+    return rows // dim_max(left.max_len + right.max_len, 1)

@@ -1,6 +1,5 @@
 """Moves between the true lanes of a row and the front of that row of `ref`, in order."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -8,18 +7,18 @@ from typing import Any
 import torch
 
 from ..checks import check_dtype
-from ..op import Op, Spec
-from .operands import (
+from ..op import Op, Spec, Tensors
+from .common import (
     ADDABLE,
     check_lanes,
     check_mask,
     check_movable,
     dense,
     like_first,
+    scan_scratch,
     starting_from,
     words,
 )
-from .scan_plan import scan_scratch
 
 
 def _check_expand(ref: torch.Tensor, mask: torch.Tensor) -> None:
@@ -76,10 +75,7 @@ def _added(ref: torch.Tensor, x: torch.Tensor, mask: torch.Tensor) -> list[torch
 
 
 def _launch_expand(
-    outputs: Sequence[torch.Tensor],
-    scratch: Sequence[torch.Tensor],
-    ref: torch.Tensor,
-    mask: torch.Tensor,
+    outputs: Tensors, scratch: Tensors, ref: torch.Tensor, mask: torch.Tensor
 ) -> None:
     from .scan_kernel import launch_scan
 
@@ -88,8 +84,8 @@ def _launch_expand(
 
 def _launch_compress(
     mode: str,
-    outputs: Sequence[torch.Tensor],
-    scratch: Sequence[torch.Tensor],
+    outputs: Tensors,
+    scratch: Tensors,
     ref: torch.Tensor,
     x: torch.Tensor,
     mask: torch.Tensor,

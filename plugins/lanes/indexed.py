@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from ..checks import INDICES, check_dtype
-from ..op import Op, Spec
-from .operands import (
+from ..op import Op, Spec, Tensors
+from .common import (
     ADDABLE,
     accumulator,
     all_true,
@@ -22,8 +22,6 @@ from .operands import (
     starting_from,
     words,
 )
-
-Tensors = Sequence[torch.Tensor]
 
 
 def _check_gather(ref: torch.Tensor, indices: Tensors, mask: torch.Tensor | None) -> None:

@@ -17,8 +17,8 @@ import triton
 import triton.language as tl
 
 from ..launcher import cdiv, launch_kernel
-from . import scan_plan
-from .operands import accumulator
+from . import common
+from .common import accumulator
 
 # A lane's flags: a true lane has been seen in its row, and a row starts here.
 SEEN, STARTS = tl.constexpr(1), tl.constexpr(2)
@@ -235,8 +235,8 @@ def launch_scan(
     dtype = accumulator(x.dtype) if mode in ("sum", "max") else torch.int32
     lowest = -math.inf if dtype.is_floating_point else torch.iinfo(dtype).min
     scanned_as = getattr(tl, str(dtype).removeprefix("torch."))
-    plans = {"sum": scan_plan.SUMS, "max": scan_plan.MAXIMA}
-    tile, warps, group, registers = plans.get(mode, scan_plan.RANKS)
+    plans = {"sum": common.SUMS, "max": common.MAXIMA}
+    tile, warps, group, registers = plans.get(mode, common.RANKS)
     launch_kernel(
         scan_kernel,
         (cdiv(lanes.numel(), tile), 1, 1),

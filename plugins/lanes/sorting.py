@@ -1,24 +1,22 @@
 """The two ops that sort each row: a stable sort under a mask, and counts of equal values."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from ..checks import check_dtype
-from ..op import Op, Spec
-from .operands import (
+from ..op import Op, Spec, Tensors
+from .common import (
     NUMBERS,
     all_true,
     check_lanes,
     check_mask,
     check_movable,
+    check_numbers,
     check_same_shape,
+    scan_scratch,
     words,
 )
-from .scan_plan import scan_scratch
-
-Tensors = Sequence[torch.Tensor]
 
 
 def _check_sort(keys: torch.Tensor, values: torch.Tensor, mask: Any, descending: bool) -> None:
@@ -27,12 +25,6 @@ def _check_sort(keys: torch.Tensor, values: torch.Tensor, mask: Any, descending:
     check_movable("values", values)
     check_same_shape("values", values, "keys", keys)
     check_mask(mask, "keys", keys)
-
-
-def _check_count(x: torch.Tensor, mask: torch.Tensor | None) -> None:
-    check_lanes("x", x)
-    check_dtype("x", x, NUMBERS)
-    check_mask(mask, "x", x)
 
 
 def _order(keys: torch.Tensor, mask: torch.Tensor, descending: bool) -> torch.Tensor:
@@ -85,7 +77,7 @@ SORT_KEY_VAL = Op(
 SCAN_COUNT = Op(
     name="scan_count",
     signature="(Tensor x, Tensor? mask=None) -> (Tensor, Tensor)",
-    check=_check_count,
+    check=check_numbers,
     outputs=lambda x, mask: [Spec(x.shape, torch.int32), Spec(x.shape, torch.bool)],
     reference=_counted,
     launch=_launch_count,

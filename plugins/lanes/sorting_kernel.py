@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 
 from ..launcher import cdiv, launch_kernel
-from .operands import dense, words
+from .common import dense, words
 from .scan_kernel import launch_scan
 
 _BLOCK = 512

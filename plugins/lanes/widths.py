@@ -6,10 +6,9 @@ from typing import Any
 import torch
 
 from ..checks import check_dtype
-from ..op import Op, Spec
-from .operands import check_lanes, check_same_shape
+from ..op import Op, Spec, Tensors
+from .common import check_lanes, check_same_shape
 
-Tensors = Sequence[torch.Tensor]
 Types = Mapping[torch.dtype, Sequence[torch.dtype]]
 
 _FORMATS = ("interleaved", "compressed")

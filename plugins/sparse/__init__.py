@@ -1,1 +1,16 @@
 """2:4 sparsity: at most two values in each aligned group of four."""
+
+from .linear import SPARSE_LINEAR
+from .portable import SPARSE_PACK, SPARSE_PRUNE, SPARSE_UNPACK
+from .semi_structured import (
+    SPARSE_SEMI_STRUCTURED_APPLY,
+    SPARSE_SEMI_STRUCTURED_APPLY_DENSE,
+    SPARSE_SEMI_STRUCTURED_TILE,
+)
+
+SPARSE_OPS = (
+    SPARSE_SEMI_STRUCTURED_TILE,
+    SPARSE_SEMI_STRUCTURED_APPLY,
+    SPARSE_SEMI_STRUCTURED_APPLY_DENSE,
+    *(SPARSE_PRUNE, SPARSE_PACK, SPARSE_UNPACK, SPARSE_LINEAR),
+)

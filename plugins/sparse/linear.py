@@ -1,14 +1,13 @@
 """input @ weight.T + bias, for a weight in the portable packed form."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.nn import functional
 
 from ..checks import check_dtype
-from ..op import Op, Spec
+from ..op import Op, Spec, Tensors
 from .groups import rounded_up, unpacked_groups
 from .portable import check_meta_values, check_packed
 
@@ -47,8 +46,8 @@ def _scratch(input: Any, values: Any, *_: Any) -> list[Spec]:
 
 
 def _launch(
-    outputs: Sequence[torch.Tensor],
-    scratch: Sequence[torch.Tensor],
+    outputs: Tensors,
+    scratch: Tensors,
     input: torch.Tensor,
     values: torch.Tensor,
     meta: torch.Tensor,

@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from ..compat import triton_interprets
 from ..launcher import cdiv, launch_kernel
-from .groups_kernel import aligned, expanded
+from .portable_kernel import aligned, expanded
 
 # A warp has 16 of the weight's rows.
 BLOCK_N, STAGES = 64, 3

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ..checks import FLOATS, check_dtype, check_rank
-from ..op import Op, Spec
+from ..op import Op, Spec, Tensors
 from .groups import (
     HALVES,
     bits_of,
@@ -18,8 +18,6 @@ from .groups import (
     slots_in,
     unpacked_groups,
 )
-
-Tensors = Sequence[torch.Tensor]
 
 
 def _check_weight(weight: torch.Tensor, types: Sequence[torch.dtype]) -> None:

@@ -110,7 +110,7 @@ def test_mixed_types_promote_as_in_pytorch(run):
 
 def test_a_result_too_large_for_one_launch_is_split(interpreter):
     for a, b in ((floats(1, 37, 24), floats(37, 1)), (floats(2, 16, 24).mT, floats(16))):
-        limit = {"broadcast.launch.MOST_ELEMENTS": 300}
+        limit = {"broadcast.broadcast_kernel.MOST_ELEMENTS": 300}
         (found,) = interpreter.call(
             with_constants, limit, op_worker.launch, "broadcast_sub", [a, b]
         )

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ....plugins.attention.operands import MAX_HEAD_SIZE
+from ....plugins.checks import MAX_HEAD_SIZE
 from ....plugins.op import NAMESPACE
 from ...format.config import Limits
 from ...format.dims import Dim, is_static

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from ....plugins.attention.buckets import bucket_starts, buckets_from_relative
+from ....plugins.attention.t5_buckets import bucket_starts, buckets_from_relative
 from ...graph.walk import Declined
 
 

@@ -38,10 +38,10 @@ def _start(interpret):
     os.environ["TRITON_INTERPRET"] = str(int(interpret))
     torch.set_num_threads(1)
     if interpret:
-        from serrate.plugins.lanes import scan_plan
+        from serrate.plugins.lanes import common
 
         # The interpreter scans one lane at a time. Small tiles also make small inputs span groups.
-        scan_plan.SUMS = scan_plan.MAXIMA = scan_plan.RANKS = (64, 2, 4, None)
+        common.SUMS = common.MAXIMA = common.RANKS = (64, 2, 4, None)
 
 
 def _call(request):

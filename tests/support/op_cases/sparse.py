@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from serrate.plugins.sparse.portable import SPARSE_PACK, SPARSE_PRUNE
-from serrate.plugins.sparse.tile import SPARSE_SEMI_STRUCTURED_TILE
+from serrate.plugins.sparse.semi_structured import SPARSE_SEMI_STRUCTURED_TILE
 
 
 def _halves(draw, *shape):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from .....plugins.broadcast.launch import launch_broadcast
+from .....plugins.broadcast.broadcast_kernel import launch_broadcast
 from .....plugins.sparse.linear import MOST_SPLITS
 from .....plugins.sparse.linear_kernel import launch_product
 from .....plugins.sparse.portable_kernel import launch_prune

@@ -1,12 +1,61 @@
-"""TensorRT-LLM's op: fills `out` with the square bias of side `max_seq_len + 1`."""
+"""The two ops that write out a whole relative position bias.
+
+`relative_position_bias` is Hugging Face T5's `compute_bias`:
+bias[h, i, j] = table[h, bucket(j - (i + query_offset))].
+`relative_attention_bias` is TensorRT-LLM's op, and fills a square of side `max_seq_len + 1`.
+"""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from ..checks import FLOATS, check_at_least, check_dtype
-from ..op import Op, Spec
-from .buckets import bias_from_table, check_rule
+from ..op import Dim, Op, Spec, Tensors
+from .t5_buckets import bias_from_table, check_rule, check_table
+
+
+def _position_check(
+    table: torch.Tensor,
+    query_len: int,
+    key_len: int,
+    is_bidirectional: bool,
+    max_distance: int,
+    query_offset: int,
+) -> None:
+    check_table("table", table, is_bidirectional, max_distance)
+    check_at_least("query_len", query_len, 0)
+    check_at_least("key_len", key_len, 0)
+
+
+def _position_outputs(table: Spec, query_len: Dim, key_len: Dim, *_: Any) -> list[Spec]:
+    return [Spec((table.shape[0], query_len, key_len), table.dtype)]
+
+
+def _position_launch(
+    outputs: Tensors,
+    scratch: Tensors,
+    table: torch.Tensor,
+    query_len: int,
+    key_len: int,
+    is_bidirectional: bool,
+    max_distance: int,
+    query_offset: int,
+) -> None:
+    from .bias_kernel import launch_bias
+
+    launch_bias(outputs[0], table, is_bidirectional, max_distance, query_offset)
+
+
+RELATIVE_POSITION_BIAS = Op(
+    name="relative_position_bias",
+    signature="(Tensor table, SymInt query_len, SymInt key_len, bool is_bidirectional=True, "
+    "int max_distance=128, SymInt query_offset=0) -> Tensor",
+    check=_position_check,
+    outputs=_position_outputs,
+    reference=lambda *arguments: [bias_from_table(*arguments)],
+    launch=_position_launch,
+)
 
 
 def _check_buffer(name: str, tensor: torch.Tensor, shape: Sequence[int], size: int) -> None:
@@ -18,7 +67,7 @@ def _check_buffer(name: str, tensor: torch.Tensor, shape: Sequence[int], size: i
         )
 
 
-def _check(
+def _square_check(
     out: torch.Tensor,
     table: torch.Tensor,
     num_head: int,
@@ -36,7 +85,7 @@ def _check(
     _check_buffer("table", table, (num_head, num_bucket), num_head * num_bucket)
 
 
-def _reference(
+def _square_reference(
     out: torch.Tensor,
     table: torch.Tensor,
     num_head: int,
@@ -51,9 +100,9 @@ def _reference(
     return [bias.reshape(out.shape)]
 
 
-def _launch(
-    outputs: Sequence[torch.Tensor],
-    scratch: Sequence[torch.Tensor],
+def _square_launch(
+    outputs: Tensors,
+    scratch: Tensors,
     out: torch.Tensor,
     table: torch.Tensor,
     num_head: int,
@@ -73,10 +122,10 @@ RELATIVE_ATTENTION_BIAS = Op(
     name="relative_attention_bias",
     signature="(Tensor out, Tensor table, int num_head, SymInt max_seq_len, int num_bucket, "
     "bool is_bidirectional, int max_distance) -> Tensor",
-    check=_check,
+    check=_square_check,
     outputs=lambda out, *_: [Spec(out.shape, out.dtype)],
-    reference=_reference,
-    launch=_launch,
+    reference=_square_reference,
+    launch=_square_launch,
     mutates="out",
     # TensorRT-LLM aborts the process on import if the default overload is taken.
     overload="serrate",

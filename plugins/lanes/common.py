@@ -1,5 +1,6 @@
-"""The checks and the views of their operands that the lane ops share."""
+"""What the lane ops share: checks, views of their operands, and the tiling of a scan."""
 
+import math
 from typing import Any
 
 import torch
@@ -14,6 +15,12 @@ NUMBERS = (*ADDABLE, torch.int16, torch.int8, torch.uint8)
 MOST_LANES = 2**31 - 1
 
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+# Each is: a tile's lanes; warps; the tiles that read each other's totals, at least one for each
+# thread, or warps could disagree; and a cap on registers, so that programs share a multiprocessor.
+# On an H200 at 2^26 lanes, 8 warps took 6% longer for sums, 10% for maxima and 18% for ranks.
+SUMS = (4096, 4, 128, 96)
+MAXIMA = (4096, 4, 128, 128)
+RANKS = (4096, 4, 512, 168)
 
 
 def check_lanes(name: str, tensor: torch.Tensor) -> None:
@@ -45,6 +52,12 @@ def check_mask(mask: torch.Tensor | None, like_name: str, like: torch.Tensor) ->
     if mask is not None:
         check_dtype("mask", mask, [torch.bool])
         check_same_shape("mask", mask, like_name, like)
+
+
+def check_numbers(x: torch.Tensor, mask: torch.Tensor | None) -> None:
+    check_lanes("x", x)
+    check_dtype("x", x, NUMBERS)
+    check_mask(mask, "x", x)
 
 
 def like_first(first: Any, *_: Any) -> list[Spec]:
@@ -84,3 +97,9 @@ def _storage(tensor: torch.Tensor) -> int:
 def starting_from(ref: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
     """`out` with the values of `ref`, which in an eager call it is."""
     return out if out is ref else out.copy_(ref)
+
+
+def scan_scratch(lanes: Any) -> Spec:
+    """Two words for each tile, and for the start."""
+    tile = min(SUMS[0], MAXIMA[0], RANKS[0])
+    return Spec((2 * (math.prod(lanes.shape) // tile + 2),), torch.int64)

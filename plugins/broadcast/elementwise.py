@@ -4,14 +4,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import zip_longest
+from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 
 from ..checks import FLOATS, check_dtype
-from ..op import Dim, Op, Spec, dim_max, dim_min
-from .overlap import check_overlap
+from ..op import Dim, Op, Spec, Tensors, dim_max, dim_min
 
+# NumPy's exact test can take exponential time. This much is about a millisecond.
+_MOST_WORK = 10_000
 _FUNCTIONS = {"add": torch.add, "sub": torch.sub, "mul": torch.mul, "div": torch.div}
 # The result's derivative by `input` and by `other`, times its gradient g.
 _DERIVATIVES: dict[str, tuple[Callable[..., torch.Tensor], ...]] = {
@@ -20,6 +23,49 @@ _DERIVATIVES: dict[str, tuple[Callable[..., torch.Tensor], ...]] = {
     "mul": (lambda g, a, b: g * b, lambda g, a, b: g * a),
     "div": (lambda g, a, b: g / b, lambda g, a, b: -g * (a / b / b)),
 }
+
+
+def _check_overlap(name: str, input: torch.Tensor, other: torch.Tensor) -> list[torch.Tensor]:
+    """Refuse an in-place call whose result would depend on the order of its writes."""
+    if _has_memory(input) and _has_memory(other) and _partly_overlap(input, other):
+        raise ValueError(
+            f"{name}: other shares memory with input but is not the same view of it, so it would "
+            "change as it is read; pass other.clone()"
+        )
+    return [input, other]
+
+
+def _has_memory(tensor: torch.Tensor) -> bool:
+    """A traced tensor has none, and there the op reads all of `other` before it writes."""
+    return type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_meta
+
+
+def _partly_overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    first, second = a.untyped_storage(), b.untyped_storage()
+    distance = second.data_ptr() - first.data_ptr()
+    if not -second.nbytes() < distance < first.nbytes() or _places(a) == _places(b):
+        return False
+    try:
+        return np.shares_memory(_outline(a), _outline(b), max_work=_MOST_WORK)  # pyright: ignore
+    except np.exceptions.TooHardError:
+        return True
+
+
+def _places(tensor: torch.Tensor) -> Any:
+    axes = enumerate(zip(tensor.shape[::-1], tensor.stride()[::-1], strict=True))
+    return tensor.data_ptr(), tensor.dtype, [axis for axis in axes if axis[1][0] != 1]
+
+
+def _outline(tensor: torch.Tensor) -> np.ndarray:
+    """An array at the tensor's addresses, which may be a GPU's: it must never be read."""
+    interface = {
+        "version": 3,
+        "data": (tensor.data_ptr() or 1, True),
+        "typestr": f"V{tensor.itemsize}",
+        "shape": tuple(map(int, tensor.shape)),
+        "strides": tuple(stride * tensor.itemsize for stride in tensor.stride()),
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
 def _paired(input: Any, other: Any) -> list[tuple[Dim, Dim]]:
@@ -73,19 +119,15 @@ def _reference(
 
 
 def _launch(
-    operation: str,
-    outputs: Sequence[torch.Tensor],
-    scratch: Sequence[torch.Tensor],
-    input: torch.Tensor,
-    other: torch.Tensor,
+    operation: str, outputs: Tensors, scratch: Tensors, input: torch.Tensor, other: torch.Tensor
 ) -> None:
-    from .launch import launch_broadcast
+    from .broadcast_kernel import launch_broadcast
 
     launch_broadcast(operation, outputs[0], input, other)
 
 
 def _backward(
-    operation: str, grads: Sequence[torch.Tensor], wanted: Sequence[str], input: Any, other: Any
+    operation: str, grads: Tensors, wanted: Sequence[str], input: Any, other: Any
 ) -> dict[str, torch.Tensor]:
     operands = {"input": input, "other": other}
     wide = [x.float() if isinstance(x, torch.Tensor) else x for x in (grads[0], input, other)]
@@ -115,7 +157,7 @@ def _declare(operation: str) -> tuple[Op, Op]:
         check=_check_in_place,
         outputs=lambda input, other: [Spec(input.shape, input.dtype)],
         reference=partial(_reference, operation, True),
-        settle=partial(check_overlap, f"{functional.name}_"),
+        settle=partial(_check_overlap, f"{functional.name}_"),
         backward=None,
         saved=(),
         mutates="input",

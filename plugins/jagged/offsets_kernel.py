@@ -1,7 +1,8 @@
-"""Checks offsets on the device and copies them into the one form that later kernels search.
+"""Computes offsets from lengths, checks them on the device, and searches them.
 
-The table is int64: a word that is 0 only if the offsets are valid, then B + 1 starts. With two
-sides it has the left's starts, the right's, and their sums.
+`starts_kernel` copies offsets of any type and stride into one int64 table for later kernels. Its
+first word is 0 only if the offsets are valid, and the B + 1 starts follow. With two sides it holds
+the left side's starts, the right side's, and their sums.
 """
 # pyright: reportArgumentType=false, reportCallIssue=false, reportIndexIssue=false
 # pyright: reportInvalidTypeForm=false
@@ -120,3 +121,40 @@ def find_sequence(starts_ptr, sequences, row):
         found = tl.where(tl.load(starts_ptr + found + half) <= row, found + half, found)
         span -= half
     return found
+
+
+# One kernel does both passes, so that the first large batch waits for no compile.
+@triton.jit(
+    do_not_specialize=["count", "stride", "totals_only"],
+    do_not_specialize_on_alignment=["out_ptr", "lengths_ptr", "totals_ptr"],
+)
+def prefix_sum_kernel(
+    out_ptr,
+    lengths_ptr,
+    totals_ptr,
+    count: tl.int64,
+    stride: tl.int64,
+    totals_only,
+    BLOCK: tl.constexpr,
+):
+    block, lanes = tl.program_id(0), tl.arange(0, BLOCK)
+    index = block.to(tl.int64) * BLOCK + lanes
+    lengths = tl.load(lengths_ptr + index * stride, mask=index < count, other=0)
+    if totals_only != 0:
+        tl.store(totals_ptr + block, tl.sum(lengths))
+    else:
+        earlier = tl.zeros_like(lengths)
+        for first in range(0, block, BLOCK):
+            earlier += tl.load(totals_ptr + first + lanes, mask=first + lanes < block, other=0)
+        offsets = tl.sum(earlier) + tl.cumsum(lengths, 0) - lengths
+        tl.store(out_ptr + index, offsets, mask=index <= count)
+
+
+def launch_prefix_sum(
+    out: torch.Tensor, lengths: torch.Tensor, totals: torch.Tensor, block: int
+) -> None:
+    """`totals` has an entry for each block of `out`."""
+    blocks = totals.shape[0]
+    for totals_only in (1, 0) if blocks > 1 else (0,):
+        tensors, numbers = (out, lengths, totals), (len(lengths), lengths.stride(0), totals_only)
+        launch_kernel(prefix_sum_kernel, (blocks, 1, 1), tensors, numbers, (block,), num_warps=8)

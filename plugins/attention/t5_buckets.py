@@ -2,12 +2,15 @@
 
 from bisect import bisect_left
 from functools import lru_cache
+from typing import NamedTuple
 
 import torch
 
 from ..checks import FLOATS, check_dtype, check_rank
 
 MAX_DISTANCE_LIMIT = 2**24
+# No tile of the attention kernel is taller or wider than this.
+LARGEST_BLOCK = 128
 
 
 def check_rule(num_buckets: int, is_bidirectional: bool, max_distance: int) -> None:
@@ -84,3 +87,24 @@ def bias_from_table(
     )
     # Each row is a window on one line of values, a step further left than the row above.
     return table[:, buckets].unfold(1, key_len, 1).flip(1)
+
+
+class Band(NamedTuple):
+    """The bias of each head as one fp32 line, indexed by key position minus query position.
+
+    Past `reach` the bias no longer changes, so a short line serves sequences of any length.
+    """
+
+    reach: int
+    centre: int  # the column of distance 0
+
+    @property
+    def width(self) -> int:
+        return 2 * self.centre
+
+
+@lru_cache(maxsize=256)
+def band_from_rule(num_buckets: int, is_bidirectional: bool, max_distance: int) -> Band:
+    reach = bucket_starts(num_buckets, is_bidirectional, max_distance)[-1]
+    # Room for one wholly far tile at each end.
+    return Band(reach, reach + 2 * LARGEST_BLOCK)
