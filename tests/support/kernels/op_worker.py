@@ -9,6 +9,7 @@ import os
 import pickle
 from concurrent.futures import ProcessPoolExecutor
 from importlib.metadata import version
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -78,6 +79,10 @@ def compile_kernels(name, arguments, capability):
     from support.kernels.offline_compile import compile_only
 
     compiled = compile_only(capability)
-    launch(name, arguments)
+    # This is the default from Triton 3.10 on, so every launch must ask for fusion itself.
+    with patch.dict(os.environ, TRITON_DEFAULT_FP_FUSION="0"):
+        launch(name, arguments)
     assert all(kernel.asm["cubin"] for kernel in compiled)
+    unfused = [kernel.name for kernel in compiled if not kernel.metadata.enable_fp_fusion]
+    assert not unfused, f"{unfused} were launched without FP_FUSION"
     return {kernel.hash: kernel.metadata.shared for kernel in compiled}
