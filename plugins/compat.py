@@ -18,7 +18,7 @@ below_autograd = torch._C._AutoDispatchBelowAutograd
 is_autocast_enabled = torch._C._is_any_autocast_enabled
 disable_autocast = torch._C._DisableAutocast
 storage_at = torch._C._construct_storage_from_data_pointer
-# Asserts a condition on a size that depends on data, so that torch.compile may rely on it.
+# This asserts a condition on a size that depends on data, so that torch.compile may rely on it.
 check_size = torch._check
 
 
@@ -85,7 +85,7 @@ def script_constant(value: Any, kind: str, name: str) -> Any:
     return torch.onnx.symbolic_helper._get_const(value, kind, name)
 
 
-# The releases whose rules for specialising a kernel the tests compare with `launch_kernel`'s key.
+# `launch_kernel` copies how these releases specialise a kernel. Add one once the tests pass on it.
 TESTED_TRITON = ("3.6", "3.7")
 # Give this to every launch: `kernel[grid](..., **FP_FUSION)`. It lets Triton fuse a multiplication
 # and an addition, which was the default before Triton 3.10.
@@ -127,7 +127,7 @@ def launch_kernel(
 
     A kernel that takes 100 us on the GPU is only that fast if the host can launch it in less. So
     this keeps each compiled kernel and calls it directly, except on an untested Triton release.
-    The first tensor must be on the current device.
+    The first tensor must be on the current device, and each number always of one Python type.
     """
     pointers = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
     # The key holds everything that Triton specialises a kernel on.

@@ -31,8 +31,8 @@ def import_tensorrt(names: Sequence[str] = tuple(OLDEST)) -> TensorRT:
     ]
     if not found:
         raise ModuleNotFoundError(
-            "TensorRT is not installed; run `pip install 'serrate[tensorrt]'`, or "
-            "`pip install 'serrate[tensorrt-rtx]'`"
+            "TensorRT is not installed; run `pip install '.[tensorrt]'` or "
+            "`pip install '.[tensorrt-rtx]'` in a Serrate checkout"
         )
     return importlib.import_module(found[0])
 

@@ -1,1 +1,1 @@
-"""Attention with a bucketed relative position bias."""
+"""Attention over jagged batches, and T5's relative position bias."""

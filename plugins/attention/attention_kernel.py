@@ -50,8 +50,8 @@ def _bias(diagonal_ptr, gap, REACH: tl.constexpr, M: tl.constexpr, N: tl.constex
     """The bias of a tile whose first key is `gap` past its first query."""
     rows, columns = tl.arange(0, M)[:, None], tl.arange(0, N)[None, :]
     gap = tl.minimum(tl.maximum(gap, -REACH - N), REACH + M)
-    # columns - rows, split so that in a tensor core's layout a thread has one address and constant
-    # offsets from it. Any other layout gives the same values.
+    # This is columns - rows, split so that in a tensor core's layout a thread has one address and
+    # constant offsets from it. Any other layout gives the same values.
     pointers = diagonal_ptr + gap + ((columns & 6) - (rows & ~8))
     constants = (columns & ~6) - (rows & 8)
     if _INTERPRETED:
@@ -95,7 +95,7 @@ def _hide(scores, m0, n0, high, mask_ptr, holes, CAUSAL: tl.constexpr):
     M: tl.constexpr = scores.shape[0]
     N: tl.constexpr = scores.shape[1]
     columns = tl.arange(0, N)
-    # Split as in `_bias`, which keeps a thread's column numbers out of registers.
+    # Splitting as in `_bias` keeps a thread's column numbers out of registers.
     constants, keys = columns & ~6, n0 + (columns & 6)
     if n0 + N > high:
         scores = tl.where((constants < high - keys)[None, :], scores, -float("inf"))
@@ -128,7 +128,7 @@ def _attend(q, k_ptr, v_ptr, band_ptr, mask_ptr, span, m0, scale, C: tl.constexp
     left, right = 0.0, 0.0
     if band_ptr is not None:
         left, right = tl.load(band_ptr - C.reach) * LOG2_E, tl.load(band_ptr + C.reach) * LOG2_E
-    # At least one trip: around a loop that may be skipped, ptxas runs the products one at a time.
+    # The loop runs at least once, as ptxas serialises the matmuls of one that may be skipped.
     for step in range(tl.maximum(tl.cdiv(high - low, N), 1)):
         n0 = low + step * N
         inside = tl.arange(0, N) < high - n0
@@ -156,7 +156,7 @@ def _attend(q, k_ptr, v_ptr, band_ptr, mask_ptr, span, m0, scale, C: tl.constexp
 
 @triton.jit
 def _attend_carefully(q, k_ptr, v_ptr, band_ptr, mask_ptr, span, m0, scale, C: tl.constexpr):
-    """The same by the plain online softmax."""
+    """The same sums by the plain online softmax, with no shortcuts."""
     M: tl.constexpr = C.block_m
     N: tl.constexpr = C.block_n
     low, high, holes = span
@@ -261,7 +261,7 @@ class Constants(NamedTuple):
     causal: bool
     precision: str
     overlap: bool
-    # Of rows. As constants they free enough registers to stop the spills (H200: 5 to 7%).
+    # As constants, these row strides free enough registers to stop the spills (H200: 5 to 7%).
     k_stride: int
     v_stride: int
 
@@ -279,9 +279,9 @@ def choose_tuning(dtype: torch.dtype, width: int, architecture: int) -> Tuning:
     if dtype == torch.float32:
         return Tuning(64, 32, 4, 1) if width <= 64 else Tuning(16, 16, 4, 1)
     if width <= 64:
-        # Four programs to a multiprocessor. On an H200 this beat 128 x 64 tiles with 8 warps at
+        # Four programs share a multiprocessor. On an H200 this beat 128 x 64 tiles with 8 warps at
         # 32 x 512 (89 us against 93) and on skewed lengths (41 against 48), and tied at 8192.
-        # Without Hopper's products, which read shared memory, 128 registers spill.
+        # Without Hopper's matmuls, which read shared memory, a cap of 128 registers spills.
         return Tuning(64, 64, 4, 3, 128) if architecture == 90 else Tuning(64, 64, 4, 2)
     return Tuning(64, 64, 4, 2) if width <= 128 else Tuning(32, 32, 4, 1)
 

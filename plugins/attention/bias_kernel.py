@@ -75,7 +75,7 @@ def bias_kernel(
             mask=(group < near_first) | ((group >= near_end) & (group < groups)),
         )
 
-    # The rest, as one list: the lead, the varying stretch, the tail.
+    # The other columns form one list: the lead, the varying stretch and the tail.
     near = (near_end - near_first) * GROUP
     rest = key_len - groups * GROUP + near
     for first in range(0, rest, 256):
@@ -106,7 +106,7 @@ def launch_bias(
         (query_len, heads, 1),
         (out, table),
         (*table.stride(), query_len, key_len, query_offset),
-        # H200, 12 x 4096 x 4096 in bf16: 92 us, and 100 at 4097, where a fill takes 122.
+        # On an H200, 12 x 4096 x 4096 in bf16 takes 92 us. At 4097 it takes 100, and a fill 122.
         (starts, is_bidirectional, mirrored, 16 // out.element_size(), 4096),
         num_warps=4,
     )

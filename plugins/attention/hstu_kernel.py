@@ -58,7 +58,7 @@ def _hide(scores, m0, n0, history, window, context, WINDOWED: tl.constexpr):
     """Scores of 0, which weigh nothing, for the keys that a query does not see."""
     queries, columns = m0 + tl.arange(0, scores.shape[0]), tl.arange(0, scores.shape[1])
     low, high = _seen(queries, history, window, context)
-    # Split so that in a tensor core's layout a thread compares with constants.
+    # The index is split so that, in a tensor core's layout, a thread compares with constants.
     constants, keys = (columns & ~6)[None, :], (n0 + (columns & 6))[None, :]
     allowed = constants < high[:, None] - keys
     if WINDOWED:
@@ -114,7 +114,7 @@ def hstu_kernel(
     steps = tl.maximum(run_steps, tl.cdiv(m1 - low, N) - skipped)
 
     acc = tl.zeros((M, DV), tl.float32)
-    # Visibly at least one trip: around a loop that may be skipped, ptxas serialises the products.
+    # The loop visibly runs once or more: ptxas serialises the matmuls of one that may be skipped.
     for step in range(tl.maximum(steps, 1)):
         n0 = low + tl.where(step < run_steps, step, step + skipped) * N
         keys = load_block(k, head, start, length, n0, 0, N, C.block_d, C.d, C.tma)
@@ -158,8 +158,9 @@ def choose_tuning(dtype: torch.dtype, width: int, tma: bool) -> Tuning:
         return Tuning(64, 32, 4, 1) if width <= 64 else Tuning(16, 16, 4, 1)
     if width > 128:
         return Tuning(32, 32, 4, 2)
-    # Small tiles let three programs share a multiprocessor and overlap silu with the products.
-    # H200, 64 x uniform 2048, heads of 128: 214 us, against 222 at 64 x 64 and 243 at 128 x 128.
+    # Small tiles let three programs share a multiprocessor and overlap silu with the matmuls. On an
+    # H200, 64 x uniform 2048 with heads of 128 took 214 us, against 222 with 64 x 64 tiles and 243
+    # with 128 x 128.
     return Tuning(64, 32, 4, 3, 128, 32) if tma else Tuning(64, 64, 4, 2)
 
 

@@ -14,7 +14,7 @@ from ..op import Op, Spec, Tensors, allocate
 from .t5_buckets import band_from_rule, bias_from_table, check_table
 
 MAX_ROWS = 2**31 - 2**16
-# Bias values that the CPU path holds at a time.
+# The CPU path holds this many bias values at a time.
 _CPU_BLOCK = 2**23
 
 

@@ -96,7 +96,7 @@ class Band(NamedTuple):
     """
 
     reach: int
-    centre: int  # the column of distance 0
+    centre: int  # This column holds distance 0.
 
     @property
     def width(self) -> int:
@@ -106,5 +106,5 @@ class Band(NamedTuple):
 @lru_cache(maxsize=256)
 def band_from_rule(num_buckets: int, is_bidirectional: bool, max_distance: int) -> Band:
     reach = bucket_starts(num_buckets, is_bidirectional, max_distance)[-1]
-    # Room for one wholly far tile at each end.
+    # This leaves room at each end for one tile that lies wholly past the reach.
     return Band(reach, reach + 2 * LARGEST_BLOCK)

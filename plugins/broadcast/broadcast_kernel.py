@@ -75,7 +75,7 @@ def _vectors(starts, WIDTH: tl.constexpr):
 
 @triton.jit
 def _load_vectors(starts, step, WIDTH: tl.constexpr):
-    # Predicated, not branched, so that the loads of both operands are in flight together.
+    # A predicate, unlike a branch, keeps the loads of both operands in flight together.
     dense = tl.load(_vectors(starts, WIDTH), step != 0)
     return tl.where(step != 0, dense, tl.load(starts[:, None], step == 0))
 
@@ -107,7 +107,7 @@ def flat_kernel(
         b = _load_vectors(b_ptr + b_starts, b3, WIDTH)
         tl.store(_vectors(out_ptr + starts, WIDTH), _apply(a, b, OPERATION))
     else:
-        # In quarters, so that this path does not set the kernel's count of registers.
+        # Working in quarters keeps this path from setting the kernel's count of registers.
         for start in range(first, tl.minimum(first + TILE, count), TILE // 4):
             index = start + tl.arange(0, TILE // 4)
             in_a, in_b = _offsets(index, divisors, a_strides, b_strides, tl.int64)
@@ -194,7 +194,7 @@ def turned_kernel(
 
 class _Axis(NamedTuple):
     size: int
-    # Strides.
+    # These are each tensor's stride along the axis.
     out: int
     a: int
     b: int
@@ -206,7 +206,7 @@ _UNIT = _Axis(1, 0, 0, 0)
 class _Plan(NamedTuple):
     numbers: tuple[int, ...]
     programs: int
-    # Whether sizes and strides let every access be a whole vector.
+    # This is true if the sizes and strides let every access be a whole vector.
     vectors: bool
 
 
@@ -291,7 +291,7 @@ def _flat_plan(axes: tuple[_Axis, ...], tile: int) -> _Plan:
         last[side] == 0 or (last[side] == 1 and not any(axis[side] % _VECTOR for axis in outer))
         for side in (2, 3)
     )
-    # That path has 32-bit offsets, which save a seventh of its instructions.
+    # The vector path has 32-bit offsets, which save a seventh of its instructions.
     vectors &= all(sum((x.size - 1) * x[side] for x in axes) < 2**31 for side in (2, 3))
     count, axes = math.prod(axis.size for axis in axes), (_UNIT,) * (RANK - len(axes)) + axes
     divisors = [n for axis in axes[1:] for n in (axis.size, *_reciprocal(axis.size))]

@@ -13,10 +13,10 @@ import torch
 from ..checks import FLOATS, check_dtype
 from ..op import Dim, Op, Spec, Tensors, dim_max, dim_min
 
-# NumPy's exact test can take exponential time. This much is about a millisecond.
+# NumPy's exact overlap test can take exponential time. This limit is about a millisecond.
 _MOST_WORK = 10_000
 _FUNCTIONS = {"add": torch.add, "sub": torch.sub, "mul": torch.mul, "div": torch.div}
-# The result's derivative by `input` and by `other`, times its gradient g.
+# Each pair gives the gradients of `input` (a) and `other` (b) from the result's gradient g.
 _DERIVATIVES: dict[str, tuple[Callable[..., torch.Tensor], ...]] = {
     "add": (lambda g, a, b: g, lambda g, a, b: g),
     "sub": (lambda g, a, b: g, lambda g, a, b: -g),
@@ -36,7 +36,7 @@ def _check_overlap(name: str, input: torch.Tensor, other: torch.Tensor) -> list[
 
 
 def _has_memory(tensor: torch.Tensor) -> bool:
-    """A traced tensor has none, and there the op reads all of `other` before it writes."""
+    """A traced tensor has no memory. In a trace the op reads all of `other` before it writes."""
     return type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_meta
 
 
@@ -96,7 +96,7 @@ def _joined(a: Dim, b: Dim) -> Dim:
     for fixed, free in ((a, b), (b, a)):
         if isinstance(fixed, int):
             return free if fixed == 1 else fixed
-    # The larger, except that 0 and 1 give 0.
+    # The result is the larger size, except that 0 and 1 give 0.
     return a if a == b else dim_max(a, b) * dim_min(dim_min(a, b), 1)
 
 

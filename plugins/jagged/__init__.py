@@ -1,1 +1,1 @@
-"""What kernels over jagged tensors share."""
+"""Ops on jagged tensors: rows laid end to end, with offsets that mark each sequence."""

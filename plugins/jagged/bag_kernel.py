@@ -16,8 +16,8 @@ from ..launcher import cdiv, launch_kernel
 from .move_kernel import alignment, byte_stride, with_whole_rows
 from .offsets_kernel import find_sequence, launch_starts, wait_for_table
 
-# Accesses across a program's columns, and in all of one of its steps. A step of 256 needs twice
-# the registers: on an H200, 100,000 bags of up to 4 rows of 64 then take 111 us, not 80.
+# A program makes `_COLUMNS` accesses across a row, and `_STEP` in one step. A step of 256 needs
+# twice the registers: on an H200, 100,000 bags of up to 4 rows of 64 then take 111 us, not 80.
 _COLUMNS = 32
 _STEP = 128
 _WARPS = 1

@@ -1,7 +1,7 @@
-"""Loads and stores blocks of one sequence's rows, for matrix products.
+"""Loads and stores blocks of one sequence's rows, for matmuls.
 
 A tensor is seen as `[groups, rows, width]`. Whatever lies past the sequence or the width reads as
-zero and is never written, so that a neighbour's NaN cannot enter a product. Hopper's copy engine
+zero and is never written, so that a neighbour's NaN cannot enter a matmul. Hopper's copy engine
 (TMA) clips in hardware; other GPUs, fp32 and unaligned tensors use masked pointers.
 """
 # pyright: reportArgumentType=false, reportCallIssue=false, reportIndexIssue=false
@@ -81,7 +81,7 @@ def store_block(
 
 @cache
 def architecture(device: torch.device) -> int:
-    """The compute capability of `device`, the current one. The interpreter plays Hopper."""
+    """The compute capability of `device`, the current one. The interpreter counts as Hopper."""
     return triton_architecture()
 
 

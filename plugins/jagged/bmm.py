@@ -11,9 +11,9 @@ from ..checks import FLOATS, check_dtype, check_offsets, check_rank
 from ..op import Op, Spec, Tensors
 from .sequences import check_rows, rows_by_length, surely, table_spec
 
-# Values that a CPU path gathers at a time.
+# The CPU path gathers this many values at a time.
 _CPU_BLOCK = 2**22
-# Rows whose gradients one program sums when a sequence is long.
+# In a long sequence, one program sums the gradients of this many rows.
 _CHUNK = 4096
 # Offsets within a block of rows are 32-bit.
 MAX_WIDTH = 2**22
@@ -64,8 +64,8 @@ def _reference(
 ) -> list[torch.Tensor]:
     out = jagged.new_zeros(jagged.shape[0], dense.shape[2])
     for b, (start, end) in enumerate(pairwise(seq_offsets.tolist())):
-        product = _wide(jagged[start:end]) @ _wide(dense[b])
-        out[start:end] = product if bias is None else product + bias[b]
+        result = _wide(jagged[start:end]) @ _wide(dense[b])
+        out[start:end] = result if bias is None else result + bias[b]
     return [out]
 
 
@@ -78,8 +78,8 @@ def _cpu(
 ) -> list[torch.Tensor]:
     out = jagged.new_zeros(jagged.shape[0], dense.shape[2])
     for sequences, rows in _groups(seq_offsets, *dense.shape[1:]):
-        product = _wide(jagged[rows]) @ _wide(dense[sequences])
-        out[rows] = (product if bias is None else product.add_(bias[sequences, None])).to(out.dtype)
+        result = _wide(jagged[rows]) @ _wide(dense[sequences])
+        out[rows] = (result if bias is None else result.add_(bias[sequences, None])).to(out.dtype)
     return [out]
 
 
@@ -149,7 +149,7 @@ BMM_GRAD = Op(
     name="jagged_dense_bmm_grad",
     signature="(Tensor seq_offsets, Tensor jagged, Tensor grad, bool with_bias) "
     "-> (Tensor, Tensor)",
-    check=lambda *arguments: None,  # only `_backward` calls it
+    check=lambda *arguments: None,  # Only `_backward` calls it.
     outputs=_grad_outputs,
     reference=_grad_reference,
     launch=_grad_launch,

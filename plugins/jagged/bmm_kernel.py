@@ -48,7 +48,7 @@ def bmm_kernel(out, jagged, dense, bias_ptr, table_ptr, sequences, C: tl.constex
         n0 = work % ACROSS * N
         real = owner < sequences
         if bias_ptr is not None:
-            # Loaded here, the bias would hold 64 registers through the whole product.
+            # If it were loaded here, the bias would hold 64 registers through the whole matmul.
             row_ptr = bias_ptr + tl.where(real, owner, 0).to(tl.int64) * C.n
             _prefetch(row_ptr + tl.minimum(n0 + tl.arange(0, N), C.n - 1))
         rows, inner = tl.where(real, length, 0), tl.where(real, C.n if C.transposed else C.k, 0)
@@ -97,8 +97,8 @@ class Tuning(NamedTuple):
     pipelined: bool = False
 
 
-# Two programs to a multiprocessor, so that one multiplies while the other stores. On an H200 at
-# K = N = 256 that took 100 us, and one program with 128 x 256 tiles 104.
+# Two programs share a multiprocessor, so that one multiplies while the other stores. On an H200 at
+# K = N = 256 that took 100 us, and one program with 128 x 256 tiles took 104.
 TMA_TILE, TMA_WARPS, TMA_STAGES, TMA_RESIDENTS = (128, 128, 64), 4, 3, 2
 
 

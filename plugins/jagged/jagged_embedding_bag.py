@@ -10,7 +10,7 @@ from ..op import Op, Spec, Tensors
 from .sequences import starts_scratch
 
 _MODES = ("sum", "mean", "max")
-# The most rows of one bag that one program gathers.
+# One program gathers at most this many rows of a bag.
 _CHUNK = 128
 
 

@@ -5,7 +5,7 @@ import torch
 from ..checks import INDICES, check_dtype, check_rank
 from ..op import Op, Spec, Tensors
 
-# Lengths that one program adds up.
+# One program adds up this many lengths.
 _BLOCK = 2048
 
 

@@ -20,7 +20,7 @@ from ..launcher import cdiv, launch_kernel
 from .offsets_kernel import find_sequence, launch_starts, wait_for_table
 from .sequences import Side, sequence_count
 
-# Accesses in a tile. On an H200, 512 and 2048 (with 8 warps) were no faster.
+# A tile has this many accesses. On an H200, 512 and 2048 (with 8 warps) were no faster.
 _TILE = 1024
 _WARPS = 4
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.int64}

@@ -7,11 +7,11 @@ import torch
 
 from ..op import Dim, Spec, dim_max
 
-# The int32 fields of each entry in the table of tiles.
+# Each entry in the table of tiles has this many int32 fields.
 FIELDS = 5
 # The coordinates of a TMA descriptor reach no further.
 MAX_ROWS = 2**30
-# No kernel that reads the table of tiles has shorter ones.
+# No kernel that reads the table of tiles has a tile of fewer rows than this.
 SMALLEST_BLOCK = 16
 
 
@@ -72,7 +72,7 @@ class Side(NamedTuple):
     """One side of a concat or split. It has offsets, or `max_len` rows in every sequence."""
 
     name: str
-    # A tensor, a Spec or None.
+    # This is a tensor, a Spec or None.
     offsets: Any
     max_len: Dim
 

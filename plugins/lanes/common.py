@@ -8,16 +8,17 @@ import torch
 from ..checks import FLOATS, INDICES, check_dtype
 from ..op import Dim, Spec
 
-# What a GPU adds atomically.
+# A GPU adds these types atomically.
 ADDABLE = (*FLOATS, torch.float64, *INDICES)
 NUMBERS = (*ADDABLE, torch.int16, torch.int8, torch.uint8)
 # Ranks of lanes are counted in int32.
 MOST_LANES = 2**31 - 1
 
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-# Each is: a tile's lanes; warps; the tiles that read each other's totals, at least one for each
-# thread, or warps could disagree; and a cap on registers, so that programs share a multiprocessor.
-# On an H200 at 2^26 lanes, 8 warps took 6% longer for sums, 10% for maxima and 18% for ranks.
+# Each tuning gives a tile's lanes, its warps, the size of a group of tiles and a register cap. A
+# group's tiles read each other's totals, and it needs one for each thread or warps could disagree.
+# The cap lets programs share a multiprocessor. On an H200 at 2^26 lanes, 8 warps took 6% longer for
+# sums, 10% for maxima and 18% for ranks.
 SUMS = (4096, 4, 128, 96)
 MAXIMA = (4096, 4, 128, 128)
 RANKS = (4096, 4, 512, 168)

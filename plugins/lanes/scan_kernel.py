@@ -20,9 +20,9 @@ from ..launcher import cdiv, launch_kernel
 from . import common
 from .common import accumulator
 
-# A lane's flags: a true lane has been seen in its row, and a row starts here.
+# A lane's flags say that a true lane has been seen in its row, and that a row starts here.
 SEEN, STARTS = tl.constexpr(1), tl.constexpr(2)
-# A published word holds 32 bits of a total, then these.
+# A published word holds 32 bits of a total, with these flags above them.
 READY, READY_AND_SEEN = tl.constexpr(1 << 32), tl.constexpr(3 << 32)
 
 

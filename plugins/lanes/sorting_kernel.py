@@ -19,7 +19,7 @@ from .common import dense, words
 from .scan_kernel import launch_scan
 
 _BLOCK = 512
-# The bits of infinity. Any greater magnitude is a NaN.
+# These are the bits of infinity. Any greater magnitude is a NaN.
 _INFINITY = {
     torch.float16: 0x1F << 10,
     torch.bfloat16: 0xFF << 7,

@@ -13,7 +13,7 @@ from .portable import check_meta_values, check_packed
 
 # Each 16 rows expand the weight again. Past this, unpacking it once for cuBLAS is less work.
 MOST_ROWS = 32
-# The most parts that K is split into, so that a narrow weight fills the GPU too.
+# K is split into at most this many parts, so that a narrow weight fills the GPU too.
 MOST_SPLITS = 16
 
 
@@ -53,14 +53,14 @@ def _launch(
     meta: torch.Tensor,
     bias: torch.Tensor | None,
 ) -> None:
-    from .linear_kernel import launch_product
+    from .linear_kernel import launch_matmul
     from .portable_kernel import launch_unpack
 
     (partials, weight), rows = scratch, math.prod(input.shape[:-1])
     x, out = input.reshape(rows, input.shape[-1]), outputs[0].view(rows, len(values))
-    # Both ways are launched, one on nothing, so that no later count of rows compiles.
+    # Both kernels are launched, one on no rows, so that no later count of rows compiles.
     few = rows * (rows <= MOST_ROWS)
-    launch_product(out[:few], x[:few], values, meta, bias, partials)
+    launch_matmul(out[:few], x[:few], values, meta, bias, partials)
     launch_unpack(weight, values[: len(weight)], meta[: len(weight)])
     if rows > few and bias is None:
         torch.mm(x, weight[:, : x.shape[1]].T, out=out)

@@ -1,4 +1,4 @@
-"""The product of a few rows with a packed weight, which is bound by reading the weight.
+"""The matmul of a few rows with a packed weight, which is bound by reading the weight.
 
 It reads 9/16 of the dense bytes and expands them in registers for the dense tensor cores. K is
 split between programs, and a second kernel adds their parts in a fixed order.
@@ -17,9 +17,9 @@ from .portable_kernel import aligned, expanded
 
 # A warp has 16 of the weight's rows.
 BLOCK_N, STAGES = 64, 3
-# A block of K, and about how many programs K is split for. The first reads whole sectors of the
-# metadata, which took 16 x 8192 x 8192 from 41 us to 36 on an H200. For a block of more than 16
-# rows it would need over 99 KiB of shared memory.
+# Each pair is a block of K, and about how many programs K is split for. The first reads whole
+# sectors of the metadata, which took 16 x 8192 x 8192 from 41 us to 36 on an H200. For a block of
+# more than 16 rows it would need over 99 KiB of shared memory.
 FEW_ROWS, MORE_ROWS = (256, 256), (128, 512)
 _SUM_BLOCK = 256
 # Byte permutes expand a group in half the instructions of shifts. The interpreter has none.
@@ -86,7 +86,7 @@ def _words_of_step(words, STEP: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["rows", "columns", "share"])
-def product_kernel(
+def sparse_matmul_kernel(
     partials_ptr, x_ptr, values_ptr, meta_ptr, rows, columns, stretches, share,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PERMUTE: tl.constexpr,
 ):  # fmt: skip
@@ -94,7 +94,7 @@ def product_kernel(
     BLOCK: tl.constexpr = BLOCK_K // 32
     first, part, n = tl.program_id(0) * BLOCK_N, tl.program_id(1), tl.arange(0, BLOCK_N)
     m, k = tl.program_id(2) * BLOCK_M + tl.arange(0, BLOCK_M), tl.arange(0, 64)
-    # The column of the weight at each place of `_as_operand`, and below, the row.
+    # This is the weight's column at each place of `_as_operand`. Its row is found below.
     k = tl.max_contiguous(tl.multiple_of(k // 2 % 4 * 16 + k // 8 * 2 + k % 2, 2), 2)
     starts = tl.minimum(first + n, columns - 1).to(tl.int64)[:, None] * stretches
     word, pair = tl.arange(0, BLOCK)[None, :], tl.arange(0, 16)[None, :]
@@ -129,7 +129,7 @@ def sum_kernel(
     tl.store(out_ptr + index, total, index < count)
 
 
-def launch_product(
+def launch_matmul(
     out: torch.Tensor,
     x: torch.Tensor,
     values: torch.Tensor,
@@ -148,7 +148,7 @@ def launch_product(
     share = max(cdiv(blocks, wanted), 1)
     parts = cdiv(blocks, share)
     launch_kernel(
-        product_kernel,
+        sparse_matmul_kernel,
         (tiles, parts, cdiv(rows, block_m)),
         (partials, aligned(x, x.dtype), aligned(values, torch.int32), aligned(meta, torch.int32)),
         (rows, columns, stretches, share),

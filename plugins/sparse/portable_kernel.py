@@ -9,11 +9,11 @@ import triton.language as tl
 from ..launcher import cdiv, launch_kernel
 from .groups import SLOTS, bits_of
 
-# For each set of kept cells, two bits: the column in the first slot, and in the second.
+# For each set of kept cells, two bits name the column in the first slot, or in the second.
 _FIRSTS, _SECONDS = (
     tl.constexpr(sum(pair[slot] << 2 * kept for kept, pair in enumerate(SLOTS))) for slot in (0, 1)
 )
-# Stretches of 32 columns for one program.
+# One program takes this many stretches of 32 columns.
 _BLOCK = 64
 
 

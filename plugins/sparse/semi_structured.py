@@ -65,7 +65,7 @@ def _both_ways(input: torch.Tensor, kept: torch.Tensor) -> list[tuple[torch.Tens
 
 def _laid_out(values: torch.Tensor, words: torch.Tensor, use_cutlass: bool) -> list[torch.Tensor]:
     rows, pairs = len(words), words.shape[1] // 2
-    # [pair of words, 32 rows, the 64 words of that square]
+    # The axes become [pair of words, 32 rows, the 64 words of that square].
     squares = words.view(rows // 32, 2, 2, 8, pairs, 2).permute(4, 0, 3, 1, 5, 2)
     if use_cutlass:
         return [values, squares.reshape(pairs, rows, 2).permute(1, 2, 0)]

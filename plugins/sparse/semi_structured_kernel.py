@@ -31,8 +31,8 @@ def _sorting(places: Sequence[int]) -> Iterator[int]:
 
 _WHOLE = tl.constexpr(tuple(_sorting(range(16))))
 _BY_ROW = tl.constexpr(tuple(n for row in range(4) for n in _sorting(range(4 * row, 4 * row + 4))))
-# A program's tiles down and across, and its warps. Two tiles a thread take 8% less time than one
-# at 8192 x 8192 on an H200.
+# A program has DOWN x ACROSS tiles. Two tiles a thread take 8% less time than one at 8192 x 8192 on
+# an H200.
 DOWN, ACROSS, WARPS = 16, 16, 4
 
 
@@ -68,7 +68,7 @@ def chosen_mask(rows, ALGORITHM: tl.constexpr):
     else:
         for n in tl.static_range(0, 2 * 63, 2):
             keys = _exchanged(keys, _WHOLE[n], _WHOLE[n + 1])
-    # The rows and columns that hold one cell or more, and two. A causal tile's top rows take one.
+    # These mark the rows and columns with a cell, and with two. A causal tile's top rows take one.
     mask = tl.zeros_like(keys[0])
     once, twice = mask + (0xC000 if CAUSAL else 0), mask
     for n in tl.static_range(16):
@@ -85,7 +85,7 @@ def _column(rows, mask, J: tl.constexpr):
     group = tl.zeros_like(rows[0])
     for i in tl.static_range(4):
         group |= (rows[i] >> 16 * J & 0xFFFF) << 16 * i
-    # The product gathers bits 0, 4, 8 and 12.
+    # The multiplication gathers bits 0, 4, 8 and 12.
     return group, (mask >> J & 0x1111) * 0x1248 >> 12 & 15
 
 

@@ -16,7 +16,7 @@ class Runner:
 
     def __init__(self, request):
         self.place = request.param
-        # The interpreter's bf16 product is wrong, and fp32 takes the same branches as bf16.
+        # The interpreter's bf16 matmul is wrong, and fp32 takes the same branches as bf16.
         self.half = torch.float16 if self.place == "interpreter" else torch.bfloat16
         if self.place == "interpreter":
             self.worker = request.getfixturevalue("interpreter")

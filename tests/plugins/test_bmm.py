@@ -91,8 +91,8 @@ def test_agrees_with_fbgemm():
     offsets, grad = arguments[1].long(), grad_for(arguments)
 
     def theirs(_, offsets, jagged, dense, bias):
-        product = torch.ops.fbgemm.jagged_dense_bmm(jagged, offsets, dense, 30)[0]
-        return product + bias.repeat_interleave(offsets.diff(), 0)
+        result = torch.ops.fbgemm.jagged_dense_bmm(jagged, offsets, dense, 30)[0]
+        return result + bias.repeat_interleave(offsets.diff(), 0)
 
     torch.testing.assert_close(bmm(*arguments), theirs(0, offsets, *arguments[2:]))
     torch.testing.assert_close(
@@ -101,7 +101,7 @@ def test_agrees_with_fbgemm():
 
 
 def test_rounds_once(run):
-    # The product alone would round to 1, and the sum to 0.
+    # The matmul alone would round to 1, and the sum to 0.
     jagged = torch.tensor([[1.0, 2.0**-12]], dtype=run.half)
     ones = torch.ones(1, 2, 1, dtype=run.half)
     assert run(NAME, 0, offsets_from([1]), jagged, ones, -ones[:, 0]).item() == 2.0**-12

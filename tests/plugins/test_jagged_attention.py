@@ -207,7 +207,7 @@ def test_cpu_path_in_several_blocks_of_queries(monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("d", [64, 128])
-def test_columns_of_a_merged_product_at_a_models_size(d, dtype):
+def test_columns_of_a_merged_matmul_at_a_models_size(d, dtype):
     draw = Draw(dtype=dtype)
     merged, table = draw.floats(1700, 3, 2, d), draw.floats(2, 32, scale=4)
     offsets, mask = torch.tensor([0, 512, 549, 1690, 1690, 1690]).int(), draw.mask(1700)

@@ -1,4 +1,4 @@
-"""Pruning, the portable packed form, and the product with it."""
+"""Pruning, the portable packed form, and the matmul with it."""
 
 import math
 
@@ -67,7 +67,7 @@ def test_a_weight_that_is_not_2_4_raises_on_the_cpu_and_is_pruned_by_the_kernel(
         ((2,), 16, 0, True),
     ],
 )
-def test_linear_matches_the_dense_product(run, lead, width, depth, has_bias):
+def test_linear_matches_the_dense_matmul(run, lead, width, depth, has_bias):
     x, weight = floats(*lead, depth, dtype=run.half), floats(width, depth, dtype=run.half, seed=1)
     operands = [x, ops.sparse_prune(weight), floats(width, dtype=run.half)][: 2 + has_bias]
     found = run("sparse_linear", x, *ops.sparse_pack(operands[1]), *operands[2:])

@@ -1,4 +1,4 @@
-"""Runs a gated feed-forward block with its sparse products forced on, whatever the timing says."""
+"""Runs a gated feed-forward block with its sparse matmuls forced on, whatever the timing says."""
 
 import itertools
 from contextlib import ExitStack
@@ -56,7 +56,7 @@ def _always_faster(plan, weight, dense):
         yield sparse_timing.Span(first, last, algorithm, every_case, 2.0)
 
 
-def _product_in_pytorch(weight, x, bias, *_):
+def _matmul_in_pytorch(weight, x, bias, *_):
     return weight @ x if bias is None else torch.addmm(bias[:, None], weight, x)
 
 
@@ -64,11 +64,11 @@ def forced_sparse(device, row_counts):
     """The notes; the calls of cuSPARSELt and the copies of a column-major operand; and for each
     count (result, PyTorch's, exact).
 
-    In the interpreter a dense product with cuSPARSELt's layout stands in for it. That tests the
+    In the interpreter a dense matmul with cuSPARSELt's layout stands in for it. That tests the
     kernels around it; only a GPU tests the library.
     """
     (graph, plain), notes, results = _block(), [], []
-    library = torch._cslt_sparse_mm if device == "cuda" else _product_in_pytorch
+    library = torch._cslt_sparse_mm if device == "cuda" else _matmul_in_pytorch
     with ExitStack() as stack, exact_arithmetic():
         stack.enter_context(patch.object(sparse_timing, "timed_spans", _always_faster))
         calls = stack.enter_context(patch.object(torch, "_cslt_sparse_mm", side_effect=library))

@@ -53,7 +53,7 @@ class PerUserHead(nn.Module):
 
 _JAGGED = {"x": {0: "rows"}, "offsets": {0: "boundaries"}}
 
-PRODUCT_CASES = {
+HSTU_CASES = {
     "hstu_mha": (
         _hstu_arguments,
         Hstu,

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import torch
 from support.op_cases.broadcast import BROADCAST_CASES
-from support.op_cases.hstu import PRODUCT_CASES
+from support.op_cases.hstu import HSTU_CASES
 from support.op_cases.jagged import JAGGED_CASES
 from support.op_cases.lanes import LANE_CASES
 from support.op_cases.sparse import SPARSE_CASES
@@ -166,7 +166,7 @@ CASES = {
         {"scores": {1: "length", 2: "length"}},
     ),
 }
-CASES |= {name: Case(*fields) for name, fields in (JAGGED_CASES | PRODUCT_CASES).items()}
+CASES |= {name: Case(*fields) for name, fields in (JAGGED_CASES | HSTU_CASES).items()}
 CASES |= {name: Case(*fields) for name, fields in BROADCAST_CASES.items()}
 CASES |= {name: Case(**fields) for name, fields in (LANE_CASES | SPARSE_CASES).items()}
 # The ops whose case has a model.

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from .....plugins.broadcast.broadcast_kernel import launch_broadcast
 from .....plugins.sparse.linear import MOST_SPLITS
-from .....plugins.sparse.linear_kernel import launch_product
+from .....plugins.sparse.linear_kernel import launch_matmul as launch_product
 from .....plugins.sparse.portable_kernel import launch_prune
 from ..fusion.codegen import on_device
 from ..fusion.nodes import Linear, Product
