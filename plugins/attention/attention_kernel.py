@@ -23,8 +23,8 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from ..compat import triton_architecture, triton_interprets
 from ..jagged.tiles_kernel import WINDOW, find_tile, launch_offsets_check, tile_count
-from ..launcher import launch_kernel
-from .band import Band
+from ..launcher import dot_precision, launch_kernel
+from .t5_buckets import Band
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 # Up to this many programs leave the GPU room to start the next kernel beside them.
@@ -50,8 +50,8 @@ def _bias(diagonal_ptr, gap, REACH: tl.constexpr, M: tl.constexpr, N: tl.constex
     """The bias of a tile whose first key is `gap` past its first query."""
     rows, columns = tl.arange(0, M)[:, None], tl.arange(0, N)[None, :]
     gap = tl.minimum(tl.maximum(gap, -REACH - N), REACH + M)
-    # columns - rows, split so that in a tensor core's layout a thread has one address and constant
-    # offsets from it. Any other layout gives the same values.
+    # This is columns - rows, split so that in a tensor core's layout a thread has one address and
+    # constant offsets from it. Any other layout gives the same values.
     pointers = diagonal_ptr + gap + ((columns & 6) - (rows & ~8))
     constants = (columns & ~6) - (rows & 8)
     if _INTERPRETED:
@@ -95,7 +95,7 @@ def _hide(scores, m0, n0, high, mask_ptr, holes, CAUSAL: tl.constexpr):
     M: tl.constexpr = scores.shape[0]
     N: tl.constexpr = scores.shape[1]
     columns = tl.arange(0, N)
-    # Split as in `_bias`, which keeps a thread's column numbers out of registers.
+    # Splitting as in `_bias` keeps a thread's column numbers out of registers.
     constants, keys = columns & ~6, n0 + (columns & 6)
     if n0 + N > high:
         scores = tl.where((constants < high - keys)[None, :], scores, -float("inf"))
@@ -128,7 +128,7 @@ def _attend(q, k_ptr, v_ptr, band_ptr, mask_ptr, span, m0, scale, C: tl.constexp
     left, right = 0.0, 0.0
     if band_ptr is not None:
         left, right = tl.load(band_ptr - C.reach) * LOG2_E, tl.load(band_ptr + C.reach) * LOG2_E
-    # At least one trip: around a loop that may be skipped, ptxas runs the products one at a time.
+    # The loop runs at least once, as ptxas serialises the matmuls of one that may be skipped.
     for step in range(tl.maximum(tl.cdiv(high - low, N), 1)):
         n0 = low + step * N
         inside = tl.arange(0, N) < high - n0
@@ -156,7 +156,7 @@ def _attend(q, k_ptr, v_ptr, band_ptr, mask_ptr, span, m0, scale, C: tl.constexp
 
 @triton.jit
 def _attend_carefully(q, k_ptr, v_ptr, band_ptr, mask_ptr, span, m0, scale, C: tl.constexpr):
-    """The same by the plain online softmax."""
+    """The same sums by the plain online softmax, with no shortcuts."""
     M: tl.constexpr = C.block_m
     N: tl.constexpr = C.block_n
     low, high, holes = span
@@ -261,7 +261,7 @@ class Constants(NamedTuple):
     causal: bool
     precision: str
     overlap: bool
-    # Of rows. As constants they free enough registers to stop the spills (H200: 5 to 7%).
+    # As constants, these row strides free enough registers to stop the spills (H200: 5 to 7%).
     k_stride: int
     v_stride: int
 
@@ -279,9 +279,9 @@ def choose_tuning(dtype: torch.dtype, width: int, architecture: int) -> Tuning:
     if dtype == torch.float32:
         return Tuning(64, 32, 4, 1) if width <= 64 else Tuning(16, 16, 4, 1)
     if width <= 64:
-        # Four programs to a multiprocessor. On an H200 this beat 128 x 64 tiles with 8 warps at
+        # Four programs share a multiprocessor. On an H200 this beat 128 x 64 tiles with 8 warps at
         # 32 x 512 (89 us against 93) and on skewed lengths (41 against 48), and tied at 8192.
-        # Without Hopper's products, which read shared memory, 128 registers spill.
+        # Without Hopper's matmuls, which read shared memory, a cap of 128 registers spills.
         return Tuning(64, 64, 4, 3, 128) if architecture == 90 else Tuning(64, 64, 4, 2)
     return Tuning(64, 64, 4, 2) if width <= 128 else Tuning(32, 32, 4, 1)
 
@@ -293,15 +293,13 @@ def _configure(
     sizes: tuple[int, int, int, int, int],
     band: Band | None,
     causal: bool,
-    exact: bool,
+    precision: str,
 ) -> tuple[Constants, dict[str, Any]]:
     """The kernel's constants and Triton's options, for `device`, which is the current one."""
     heads, d, dv, k_stride, v_stride = sizes
     blocks = [max(16, triton.next_power_of_2(size)) for size in (d, dv)]
     architecture = triton_architecture()
     tuning = choose_tuning(dtype, max(blocks), architecture)
-    # Three TF32 products give fp32's accuracy on the tensor cores.
-    precision = "tf32x3" if exact else "tf32"
     overlap = architecture == 90 and not _INTERPRETED
     tiles = (*blocks, *tuning[:2])
     rule = (*(band or (0, 0)), causal, precision, overlap)
@@ -339,9 +337,9 @@ def launch_attention(
     settled = settled and offsets.is_contiguous() and (key_mask is None or key_mask.is_contiguous())
     offsets, key_mask = offsets.contiguous(), None if key_mask is None else key_mask.contiguous()
     rows, heads, d = q.shape
-    exact = q.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32"
+    precision = dot_precision(q.dtype, "tf32x3")
     sizes = (heads, d, v.shape[2], k_strides[0], v_strides[0])
-    constants, options = _configure(q.device, q.dtype, sizes, band, causal, exact)
+    constants, options = _configure(q.device, q.dtype, sizes, band, causal, precision)
     launch_offsets_check(faults, offsets, rows)
     programs, sequences = tile_count(rows, offsets, constants.block_m) * heads, offsets.shape[0] - 1
     # 1 lets the next kernel start early. 2 also finds the tile while the last kernel still runs.

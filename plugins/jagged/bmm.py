@@ -1,6 +1,6 @@
 """Each row of sequence b times dense[b], plus bias[b], rounded once."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from itertools import pairwise
 from typing import Any
 
@@ -8,14 +8,12 @@ import torch
 
 from ..adapters.torch_op import define_kernel_op
 from ..checks import FLOATS, check_dtype, check_offsets, check_rank
-from ..op import Op, Spec
-from .length_groups import rows_by_length
-from .sequences import surely
-from .tile_table import check_rows, table_spec
+from ..op import Op, Spec, Tensors
+from .sequences import check_rows, rows_by_length, surely, table_spec
 
-# Values that a CPU path gathers at a time.
+# The CPU path gathers this many values at a time.
 _CPU_BLOCK = 2**22
-# Rows whose gradients one program sums when a sequence is long.
+# In a long sequence, one program sums the gradients of this many rows.
 _CHUNK = 4096
 # Offsets within a block of rows are 32-bit.
 MAX_WIDTH = 2**22
@@ -31,7 +29,7 @@ def _check(
     check_offsets("seq_offsets", seq_offsets)
     check_rank("jagged", jagged, ["rows", "K"])
     check_dtype("jagged", jagged, FLOATS)
-    check_rows("jagged", jagged)
+    check_rows("jagged", jagged.shape[0])
     check_rank("dense", dense, ["sequences", "K", "N"])
     check_dtype("dense", dense, [jagged.dtype])
     sequences, (_, k, n) = seq_offsets.shape[0] - 1, dense.shape
@@ -66,8 +64,8 @@ def _reference(
 ) -> list[torch.Tensor]:
     out = jagged.new_zeros(jagged.shape[0], dense.shape[2])
     for b, (start, end) in enumerate(pairwise(seq_offsets.tolist())):
-        product = _wide(jagged[start:end]) @ _wide(dense[b])
-        out[start:end] = product if bias is None else product + bias[b]
+        result = _wide(jagged[start:end]) @ _wide(dense[b])
+        out[start:end] = result if bias is None else result + bias[b]
     return [out]
 
 
@@ -80,14 +78,14 @@ def _cpu(
 ) -> list[torch.Tensor]:
     out = jagged.new_zeros(jagged.shape[0], dense.shape[2])
     for sequences, rows in _groups(seq_offsets, *dense.shape[1:]):
-        product = _wide(jagged[rows]) @ _wide(dense[sequences])
-        out[rows] = (product if bias is None else product.add_(bias[sequences, None])).to(out.dtype)
+        result = _wide(jagged[rows]) @ _wide(dense[sequences])
+        out[rows] = (result if bias is None else result.add_(bias[sequences, None])).to(out.dtype)
     return [out]
 
 
 def _launch(
-    outputs: Sequence[torch.Tensor],
-    scratch: Sequence[torch.Tensor],
+    outputs: Tensors,
+    scratch: Tensors,
     max_seq_len: int,
     seq_offsets: torch.Tensor,
     jagged: torch.Tensor,
@@ -129,8 +127,8 @@ def _grad_reference(
 
 
 def _grad_launch(
-    outputs: Sequence[torch.Tensor],
-    scratch: Sequence[torch.Tensor],
+    outputs: Tensors,
+    scratch: Tensors,
     offsets: torch.Tensor,
     jagged: torch.Tensor,
     grad: torch.Tensor,
@@ -151,7 +149,7 @@ BMM_GRAD = Op(
     name="jagged_dense_bmm_grad",
     signature="(Tensor seq_offsets, Tensor jagged, Tensor grad, bool with_bias) "
     "-> (Tensor, Tensor)",
-    check=lambda *arguments: None,  # only `_backward` calls it
+    check=lambda *arguments: None,  # Only `_backward` calls it.
     outputs=_grad_outputs,
     reference=_grad_reference,
     launch=_grad_launch,
@@ -161,7 +159,7 @@ _dense_and_bias_grads = define_kernel_op(BMM_GRAD)
 
 
 def _backward(
-    grads: Sequence[torch.Tensor],
+    grads: Tensors,
     wanted: Collection[str],
     max_seq_len: int,
     seq_offsets: torch.Tensor,

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_wait
 
-from ..launcher import cdiv
+from ..launcher import FP_FUSION, cdiv, dot_precision
 from .blocks_kernel import (
     INTERPRETED,
     block_size,
@@ -21,7 +21,7 @@ from .blocks_kernel import (
     store_block,
     with_dense_rows,
 )
-from .tile_table_kernel import launch_tile_table, listed_tiles, read_tile, tile_entry
+from .tiles_kernel import launch_tile_table, listed_tiles, read_tile, tile_entry
 
 
 @triton.jit
@@ -48,7 +48,7 @@ def bmm_kernel(out, jagged, dense, bias_ptr, table_ptr, sequences, C: tl.constex
         n0 = work % ACROSS * N
         real = owner < sequences
         if bias_ptr is not None:
-            # Loaded here, the bias would hold 64 registers through the whole product.
+            # If it were loaded here, the bias would hold 64 registers through the whole matmul.
             row_ptr = bias_ptr + tl.where(real, owner, 0).to(tl.int64) * C.n
             _prefetch(row_ptr + tl.minimum(n0 + tl.arange(0, N), C.n - 1))
         rows, inner = tl.where(real, length, 0), tl.where(real, C.n if C.transposed else C.k, 0)
@@ -97,8 +97,8 @@ class Tuning(NamedTuple):
     pipelined: bool = False
 
 
-# Two programs to a multiprocessor, so that one multiplies while the other stores. On an H200 at
-# K = N = 256 that took 100 us, and one program with 128 x 256 tiles 104.
+# Two programs share a multiprocessor, so that one multiplies while the other stores. On an H200 at
+# K = N = 256 that took 100 us, and one program with 128 x 256 tiles took 104.
 TMA_TILE, TMA_WARPS, TMA_STAGES, TMA_RESIDENTS = (128, 128, 64), 4, 3, 2
 
 
@@ -112,11 +112,6 @@ def choose_tuning(dtype: torch.dtype, k: int, n: int, tma: bool) -> Tuning:
             rows, columns, block_size(k, depth), TMA_WARPS, TMA_STAGES, TMA_RESIDENTS, True
         )
     return Tuning(128, block_size(n, 128), block_size(k, 32), 4, 3, 4)
-
-
-def dot_precision(dtype: torch.dtype) -> str:
-    exact = dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32"
-    return "ieee" if exact else "tf32"
 
 
 @cache
@@ -141,7 +136,7 @@ def launch_bmm(
     overlap = tma and not INTERPRETED.value
     tuning = choose_tuning(out.dtype, k, n, tma)
     block_m, block_n, block_k = tuning[:3]
-    precision = dot_precision(out.dtype)
+    precision = dot_precision(out.dtype, "ieee")
     work = launch_tile_table(table, offsets, rows, block_m, overlap) * cdiv(n, block_n)
     bmm_kernel[(min(work, tuning.residents * _multiprocessors(out.device)),)](
         block_view(out, block_m, block_n // (1 + tuning.pipelined), tma),
@@ -154,4 +149,5 @@ def launch_bmm(
         num_warps=tuning.warps,
         num_stages=tuning.stages,
         launch_pdl=overlap,
+        **FP_FUSION,
     )

@@ -15,11 +15,11 @@ import triton
 import triton.language as tl
 
 from ..launcher import cdiv, launch_kernel
-from .operands import dense, words
+from .common import dense, words
 from .scan_kernel import launch_scan
 
 _BLOCK = 512
-# The bits of infinity. Any greater magnitude is a NaN.
+# These are the bits of infinity. Any greater magnitude is a NaN.
 _INFINITY = {
     torch.float16: 0x1F << 10,
     torch.bfloat16: 0xFF << 7,

@@ -9,6 +9,7 @@ import os
 import pickle
 from concurrent.futures import ProcessPoolExecutor
 from importlib.metadata import version
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -38,10 +39,10 @@ def _start(interpret):
     os.environ["TRITON_INTERPRET"] = str(int(interpret))
     torch.set_num_threads(1)
     if interpret:
-        from serrate.plugins.lanes import scan_plan
+        from serrate.plugins.lanes import common
 
         # The interpreter scans one lane at a time. Small tiles also make small inputs span groups.
-        scan_plan.SUMS = scan_plan.MAXIMA = scan_plan.RANKS = (64, 2, 4, None)
+        common.SUMS = common.MAXIMA = common.RANKS = (64, 2, 4, None)
 
 
 def _call(request):
@@ -78,6 +79,10 @@ def compile_kernels(name, arguments, capability):
     from support.kernels.offline_compile import compile_only
 
     compiled = compile_only(capability)
-    launch(name, arguments)
+    # This is the default from Triton 3.10 on, so every launch must ask for fusion itself.
+    with patch.dict(os.environ, TRITON_DEFAULT_FP_FUSION="0"):
+        launch(name, arguments)
     assert all(kernel.asm["cubin"] for kernel in compiled)
+    unfused = [kernel.name for kernel in compiled if not kernel.metadata.enable_fp_fusion]
+    assert not unfused, f"{unfused} were launched without FP_FUSION"
     return {kernel.hash: kernel.metadata.shared for kernel in compiled}

@@ -1,5 +1,6 @@
-"""The checks and the views of their operands that the lane ops share."""
+"""What the lane ops share: checks, views of their operands, and the tiling of a scan."""
 
+import math
 from typing import Any
 
 import torch
@@ -7,13 +8,20 @@ import torch
 from ..checks import FLOATS, INDICES, check_dtype
 from ..op import Dim, Spec
 
-# What a GPU adds atomically.
+# A GPU adds these types atomically.
 ADDABLE = (*FLOATS, torch.float64, *INDICES)
 NUMBERS = (*ADDABLE, torch.int16, torch.int8, torch.uint8)
 # Ranks of lanes are counted in int32.
 MOST_LANES = 2**31 - 1
 
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+# Each tuning gives a tile's lanes, its warps, the size of a group of tiles and a register cap. A
+# group's tiles read each other's totals, and it needs one for each thread or warps could disagree.
+# The cap lets programs share a multiprocessor. On an H200 at 2^26 lanes, 8 warps took 6% longer for
+# sums, 10% for maxima and 18% for ranks.
+SUMS = (4096, 4, 128, 96)
+MAXIMA = (4096, 4, 128, 128)
+RANKS = (4096, 4, 512, 168)
 
 
 def check_lanes(name: str, tensor: torch.Tensor) -> None:
@@ -45,6 +53,12 @@ def check_mask(mask: torch.Tensor | None, like_name: str, like: torch.Tensor) ->
     if mask is not None:
         check_dtype("mask", mask, [torch.bool])
         check_same_shape("mask", mask, like_name, like)
+
+
+def check_numbers(x: torch.Tensor, mask: torch.Tensor | None) -> None:
+    check_lanes("x", x)
+    check_dtype("x", x, NUMBERS)
+    check_mask(mask, "x", x)
 
 
 def like_first(first: Any, *_: Any) -> list[Spec]:
@@ -84,3 +98,9 @@ def _storage(tensor: torch.Tensor) -> int:
 def starting_from(ref: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
     """`out` with the values of `ref`, which in an eager call it is."""
     return out if out is ref else out.copy_(ref)
+
+
+def scan_scratch(lanes: Any) -> Spec:
+    """Two words for each tile, and for the start."""
+    tile = min(SUMS[0], MAXIMA[0], RANKS[0])
+    return Spec((2 * (math.prod(lanes.shape) // tile + 2),), torch.int64)
