@@ -1,6 +1,8 @@
 """Importing this package registers `torch.ops.tensorrt_llm.*`."""
 
+from .adapters.onnx_node import register_torchscript_symbolic
 from .adapters.tensorrt import register_plugins
+from .adapters.torch_op import define_torch_op
 from .attention.bias import RELATIVE_ATTENTION_BIAS, RELATIVE_POSITION_BIAS
 from .attention.hstu_mha import HSTU_MHA
 from .attention.jagged_attention import JAGGED_ATTENTION
@@ -11,10 +13,18 @@ from .jagged.jagged_embedding_bag import JAGGED_EMBEDDING_BAG
 from .jagged.lengths_to_offsets import LENGTHS_TO_OFFSETS
 from .jagged.padding import DENSE_TO_JAGGED, JAGGED_TO_PADDED_DENSE
 from .lanes import LANE_OPS
-from .registry import OPS, register
+from .op import OPS, Op
 from .sparse import SPARSE_OPS
 
 __all__ = ["OPS", "register_plugins"]
+
+
+def register(op: Op) -> None:
+    """Make `op` a torch op and an ONNX node. `register_plugins` makes it a TensorRT plugin."""
+    define_torch_op(op)
+    register_torchscript_symbolic(op)
+    OPS[op.name] = op
+
 
 for _op in (
     RELATIVE_ATTENTION_BIAS,

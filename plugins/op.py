@@ -219,3 +219,7 @@ class Op:
 
 def allocate(specs: Sequence[Spec], device: torch.device) -> list[torch.Tensor]:
     return [torch.empty(tuple(spec.shape), dtype=spec.dtype, device=device) for spec in specs]
+
+
+# Every registered op, by name.
+OPS: dict[str, Op] = {}

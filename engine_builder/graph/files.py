@@ -1,10 +1,10 @@
 """Graphs to and from ONNX protobufs. Large weights stay outside them, so no size is too big."""
 
-from typing import Any
 import copy
 import math
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx

@@ -7,8 +7,7 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from ..op import NAMESPACE
-from ..registry import OPS
+from ..op import NAMESPACE, OPS
 from .tensorrt_call import Operand, fields_from_arguments
 from .tensorrt_plugin import VERSION, creator_class, has_plugin_layers, take_plugin_error
 from .tensorrt_values import Fields, TensorRT

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from ...engine_builder.format.config import EngineConfig, TensorInfo
+from ...engine_builder.format.layout import BatchLayout
 from .errors import ServeError
 
 # A folder holds one engine, so every model has this one version.
@@ -96,5 +97,4 @@ def _spec(tensor: TensorInfo) -> TensorSpec:
 def _max_batch_size(config: EngineConfig) -> int:
     firsts = {t.shape[0] if t.shape else None for t in (*config.inputs, *config.outputs)}
     batch = config.limits.dims.get(str(firsts.pop())) if len(firsts) == 1 else None
-    jagged = any(rule.kind == "offsets" for rule in config.value_rules)
-    return 0 if batch is None or jagged else batch.max
+    return 0 if batch is None or BatchLayout.of(config).offsets else batch.max

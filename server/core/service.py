@@ -10,10 +10,11 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from ...engine_builder import Engine, load_engine
 from ...engine_builder.batching.plan import Arrays, Planner
 from ...engine_builder.batching.tokenizer import TextTokenizer
 from ...engine_builder.errors import EngineError, InputError, SerrateError, first_line
+from ...engine_builder.load import load_engine
+from ...engine_builder.runtime.engine import Engine
 from .batcher import Batcher, BatchExecutor, Result
 from .errors import DeviceLostError
 from .memory import Reservation

@@ -8,7 +8,7 @@ from torch.nn import functional
 from .....plugins.broadcast.broadcast_kernel import launch_broadcast
 from .....plugins.compat import cusparselt_compress, cusparselt_matmul, cusparselt_search
 from .....plugins.sparse.linear import MOST_SPLITS
-from .....plugins.sparse.linear_kernel import launch_matmul as launch_product
+from .....plugins.sparse.linear_kernel import launch_matmul
 from .....plugins.sparse.portable_kernel import launch_prune
 from ..fusion.codegen import on_device
 from ..fusion.nodes import Linear
@@ -55,7 +55,7 @@ def kernel_matmul(weight: SparseWeight, most_rows: int) -> Matmul:
         out = x.new_empty(len(x), len(values))
         partials = x.new_empty(MOST_SPLITS, *out.shape, dtype=torch.float32)
         with on_device(x.device):
-            launch_product(out, x, values, meta, bias, partials, most_rows)
+            launch_matmul(out, x, values, meta, bias, partials, most_rows)
         return out.add_(*residual) if residual else out
 
     return matmul
