@@ -9,7 +9,7 @@ from dataclasses import fields, replace
 from os import PathLike
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -17,7 +17,7 @@ from .backends.base import Backend
 from .backends.program import choice_notes
 from .backends.registry import BACKENDS, backends_to_try
 from .check.answers import reference_answers
-from .check.largest import verify_largest
+from .check.sizes import verify_largest
 from .check.text import check_text
 from .errors import BackendError, BuildError, CheckError, EngineError
 from .format import folder
@@ -42,6 +42,14 @@ if TYPE_CHECKING:
 logger = logging.getLogger("serrate")
 
 
+class _Draft(NamedTuple):
+    """A folder that holds a graph and is not yet an engine."""
+
+    folder: Path
+    cases: Sequence[Case]
+    options: BuildOptions
+
+
 def build_engine(
     model: str | PathLike[str], output: str | PathLike[str] | None = None, **options: Any
 ) -> Path:
@@ -62,21 +70,19 @@ def build_engine(
     with TemporaryDirectory(prefix="serrate-") as scratch:
         source = read_model(model, chosen, Path(scratch))
         with folder.staged_folder(target) as staging:
-            config, cases = _write_graph(source, backends[0], staging)
+            config, draft = _write_graph(source, backends[0], staging)
             text = source.text
             # Its weights make room for the engine's.
             del source
-            config = _compile_with_any(backends, config, cases, chosen, staging)
+            config = _compile_with_any(backends, config, draft)
             if text is not None:
-                config = _add_tokenizer(text, config, chosen, staging)
+                config = _add_tokenizer(text, config, draft)
             logger.info("writing %r", str(target))
             folder.write_config(staging, config)
     return target
 
 
-def _write_graph(
-    source: Source, backend: Backend, staging: Path
-) -> tuple[EngineConfig, list[Case]]:
+def _write_graph(source: Source, backend: Backend, staging: Path) -> tuple[EngineConfig, _Draft]:
     """Rewrite the source, take its answers, set the precision, and write the graph and cases."""
     options, unpruned, pruning = source.options, None, []
     if options.sparsity == "prune":
@@ -93,7 +99,7 @@ def _write_graph(
     config = replace(rewritten.config, precision=precision, check=answers.record, notes=notes)
     if not options.no_check:
         write_cases(answers.cases, config, staging / folder.CASES)
-    return config, answers.cases
+    return config, _Draft(staging, answers.cases, options)
 
 
 def _choose_precision(source: Source, backend: Backend) -> tuple[str, list[str]]:
@@ -107,34 +113,25 @@ def _choose_precision(source: Source, backend: Backend) -> tuple[str, list[str]]
 
 
 def _compile_with_any(
-    backends: Sequence[Backend],
-    config: EngineConfig,
-    cases: Sequence[Case],
-    options: BuildOptions,
-    staging: Path,
+    backends: Sequence[Backend], config: EngineConfig, draft: _Draft
 ) -> EngineConfig:
     backend, *others = backends
     try:
-        return _compile(backend, config, cases, options, staging)
+        return _compile(backend, config, draft)
     except (BackendError, CheckError) as error:
         if not others:
             raise
         logger.warning("TensorRT failed, so the %s backend is used: %s", others[0].name, error)
         notes = [*config.notes, f"{backend.name}: not used, because {error}"]
-    for path in staging.iterdir():
+    for path in draft.folder.iterdir():
         if path.name not in (folder.GRAPH, folder.WEIGHTS, folder.CASES):
             path.unlink()
-    return _compile_with_any(others, replace(config, notes=notes), cases, options, staging)
+    return _compile_with_any(others, replace(config, notes=notes), draft)
 
 
-def _compile(
-    backend: Backend,
-    config: EngineConfig,
-    cases: Sequence[Case],
-    options: BuildOptions,
-    staging: Path,
-) -> EngineConfig:
+def _compile(backend: Backend, config: EngineConfig, draft: _Draft) -> EngineConfig:
     """Compile and check what was written, so that the check sees what a load will."""
+    staging, cases, options = draft
     graph = read_graph(staging / folder.GRAPH)
     notes = backend.compile(*main_part(graph, config.limits), staging, config.workspace_bytes)
     config = replace(
@@ -166,12 +163,11 @@ def _slow_notes(engine: Engine, backend: Backend) -> list[str]:
     return [f"fallback: {step}, in ONNX Runtime" for step in steps if step.endswith("the CPU")]
 
 
-def _add_tokenizer(
-    text: "TextModel", config: EngineConfig, options: BuildOptions, staging: Path
-) -> EngineConfig:
+def _add_tokenizer(text: "TextModel", config: EngineConfig, draft: _Draft) -> EngineConfig:
     """Store the tokenizer, and check the whole engine from text to answer."""
     from .sources.text.model import libraries_quiet
 
+    staging, _, options = draft
     tokenizer = text.loaded.tokenizer.backend_tokenizer.to_str()
     (staging / folder.TOKENIZER).write_text(tokenizer, encoding="utf-8")
     config = replace(config, text=text.config)

@@ -26,9 +26,7 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add(
-        "model", nargs="?", help="an ONNX or TorchScript file, or a text model's folder or hub name"
-    )
+    add("model", nargs="?", help="an ONNX or TorchScript file, a model's folder, or a hub name")
     add("-o", "--output", "--saveEngine", metavar="DIR", help="default: MODEL.engine beside it")
     add(
         "--backend",
@@ -114,9 +112,8 @@ class _Progress(logging.Formatter):
 
     def format(self, record: logging.LogRecord) -> str:
         elapsed = f"[{record.created - self._start:5.1f} s]"
-        return f"{elapsed if record.levelno < logging.WARNING else 'warning:'} " + printable(
-            record.getMessage()
-        )
+        label = elapsed if record.levelno < logging.WARNING else "warning:"
+        return f"{label} {printable(record.getMessage())}"
 
 
 def main(argv: Sequence[str] | None = None) -> int:

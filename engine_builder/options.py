@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from os import PathLike
 from typing import Any
 
@@ -16,8 +17,6 @@ POOLINGS = {"mean": "mean", "cls": "cls", "max": "max", "last": "lasttoken"}
 DEFAULT_BATCH = 64
 DEFAULT_LENGTH = 4096
 DEFAULT_TOKENS = 16384
-# For a dimension with no known role, such as an image's side.
-DEFAULT_OTHER = 512
 
 Shapes = str | Mapping[str, Sequence[int]]
 
@@ -89,3 +88,31 @@ def parse_memory_pools(text: str) -> int:
             "write workspace:4096 (MiB) or workspace:4G"
         )
     return int(float(match[1]) * 1024 ** "BKMG".index((match[2] or match[3] or "M").upper()))
+
+
+def sizes_from_shapes(
+    inputs: Mapping[str, Sequence[int | str]], shapes: Shapes | None, flag: str
+) -> dict[str, int]:
+    """The size that a flag gives each named dimension of these inputs."""
+    sizes: dict[str, int] = {}
+    for pattern, shape in parse_shapes(shapes).items():
+        matched = [name for name in inputs if "*" in pattern and fnmatchcase(name, pattern)]
+        if not (matched := [pattern] if pattern in inputs else matched):
+            raise BuildError(
+                f"{flag} names {pattern!r}, which is not an input; "
+                f"the inputs are {', '.join(map(repr, inputs))}"
+            )
+        for name in matched:
+            pairs = list(zip(inputs[name], shape, strict=False))
+            if len(shape) != len(inputs[name]) or any(type(d) is int and d != n for d, n in pairs):
+                raise BuildError(
+                    f"{flag} gives {name!r} the shape {list(shape)} but the model's is "
+                    f"[{', '.join(map(str, inputs[name]))}]; match its rank and its fixed sizes"
+                )
+            for dim, size in pairs:
+                if isinstance(dim, str) and sizes.setdefault(dim, size) != size:
+                    raise BuildError(
+                        f"{flag} gives dimension {dim!r} both {sizes[dim]} and {size}; "
+                        "inputs that share a dimension need the same size"
+                    )
+    return sizes

@@ -44,14 +44,17 @@ def tiles(bench: Bench, side: int, algorithm: str) -> None:
 def _engine_steps(x: torch.Tensor, weight: torch.Tensor) -> dict[str, Call]:
     """The sparse matmul as the torch backend prepares and runs it."""
     from serrate.engine_builder.backends.pytorch.fusion import nodes as fused_nodes
-    from serrate.engine_builder.backends.pytorch.linear import sparse_matmuls, sparse_timing
+    from serrate.engine_builder.backends.pytorch.linear import sparse_matmuls
 
-    sparse, few = sparse_matmuls.SparseWeight(weight, None), len(x) <= sparse_timing.KERNEL_ROWS[-1]
-    algorithm = None if few else sparse.searched(x[: sparse_timing.MOST_ROWS_SEARCHED])
+    sparse, few = (
+        sparse_matmuls.SparseWeight(weight, None),
+        len(x) <= sparse_matmuls.KERNEL_ROWS[-1],
+    )
+    algorithm = None if few else sparse.searched(x[: sparse_matmuls.MOST_ROWS_SEARCHED])
     steps = {}
     for name, column_major in (("engine step", True), ("engine step, row-major", False))[: 2 - few]:
         plan = fused_nodes.Linear([], column_major=column_major)
-        matmul = sparse_timing.sparse_matmul(plan, sparse, len(x), algorithm)
+        matmul = sparse_matmuls.sparse_matmul(plan, sparse, len(x), algorithm)
         steps[name] = lambda matmul=matmul: matmul(x)
     return steps
 

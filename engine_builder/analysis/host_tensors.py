@@ -4,14 +4,9 @@ import math
 
 from ..format.dims import is_static
 from ..graph.control_flow import is_control
+from ..graph.ir import Graph
 from ..graph.plugin_nodes import op_of
-from ..graph.walk import (
-    SHAPE_READERS,
-    Graph,
-    names,
-    present,
-    variables,
-)
+from ..graph.walk import SHAPE_READERS, names, present, variables
 
 _LARGEST_ON_HOST = 64
 

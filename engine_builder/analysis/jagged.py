@@ -7,18 +7,9 @@ from ..errors import BuildError
 from ..format.config import ValueRule
 from ..format.dims import Dim, dim_text, is_known, is_static, symbols_in
 from ..format.layout import BatchLayout
-from ..graph.plugin_nodes import named_arguments, op_of
-from ..graph.walk import (
-    Graph,
-    Node,
-    Tensor,
-    describe,
-    is_constant,
-    origin,
-    present,
-    producer,
-    scalar_of,
-)
+from ..graph.ir import Graph, Node, Tensor
+from ..graph.plugin_nodes import plugin_calls
+from ..graph.walk import describe, is_constant, origin, present, producer, scalar_of
 
 # A computed tensor, its rule, and for counts the offsets that they lie within.
 Watch = tuple[Tensor, ValueRule, Tensor | None]
@@ -94,10 +85,7 @@ def jagged_watches(graph: Graph, trusted: set[int]) -> Iterator[Watch]:
     for indices, rule, node in _indices(graph):
         if _input_behind(indices) is None:
             yield indices, replace(rule, reader=describe(node)), None
-    for node in graph.nodes:
-        if (op := op_of(node)) is None:
-            continue
-        arguments = named_arguments(node)
+    for node, op, arguments in plugin_calls(graph):
         within = next((arguments[name] for name in op.offsets), None)
         for counts in (arguments[name] for name in op.counts if arguments[name] is not None):
             source = _input_behind(counts)
@@ -164,10 +152,7 @@ def _after_a_zero(tensor: Tensor) -> Tensor | None:
 def _offsets(graph: Graph) -> Iterator[tuple[Tensor, Dim | None, Node]]:
     """Each offsets argument, with the rows that it divides if the input dimensions tell."""
     dims = symbols_in(dim for tensor in graph.inputs for dim in tensor.shape)
-    for node in graph.nodes:
-        if (op := op_of(node)) is None:
-            continue
-        arguments = named_arguments(node)
+    for node, op, arguments in plugin_calls(graph):
         divided = {name: arguments[values] for name, values in op.offsets.items()}
         divided |= {name: node.outputs[index] for name, index in op.output_offsets.items()}
         for name, values in divided.items():
@@ -178,10 +163,7 @@ def _offsets(graph: Graph) -> Iterator[tuple[Tensor, Dim | None, Node]]:
 
 def _indices(graph: Graph) -> Iterator[tuple[Tensor, ValueRule, Node]]:
     dims = symbols_in(dim for tensor in graph.inputs for dim in tensor.shape)
-    for node in graph.nodes:
-        if (op := op_of(node)) is None:
-            continue
-        arguments = named_arguments(node)
+    for node, op, arguments in plugin_calls(graph):
         for name, table in op.indices.items():
             if is_known(size := arguments[table].shape[:1], dims):
                 yield arguments[name], ValueRule("", "index", [dim_text(size[0])]), node

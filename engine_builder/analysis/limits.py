@@ -2,42 +2,33 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from fnmatch import fnmatchcase
 
 import numpy as np
 
 from ..errors import BuildError
 from ..format.config import Limits, Range, ValueRule
-from ..format.dims import dim_text, is_static, size_of, symbols_in
-from ..format.layout import Role
+from ..format.dims import dim_text, size_of, symbols_in
+from ..format.layout import BatchLayout, Role
 from ..graph.evaluate import EvaluationError, Probe
-from ..graph.walk import Graph, Node, ancestors, is_constant, names, scalar_of, value_sources
-from ..options import (
-    DEFAULT_BATCH,
-    DEFAULT_LENGTH,
-    DEFAULT_OTHER,
-    DEFAULT_TOKENS,
-    BuildOptions,
-    Shapes,
-    parse_shapes,
-)
+from ..graph.ir import Graph, Node
+from ..graph.walk import ancestors, is_constant, scalar_of, value_sources
+from ..options import DEFAULT_BATCH, DEFAULT_LENGTH, DEFAULT_TOKENS, BuildOptions, sizes_from_shapes
 from .value_rules import indexing_input, lookups
 
 Roles = Mapping[str, Role]
 
 _USUAL = {"batch": 8, "length": 512, "rows": 2048, "offsets": 9, "other": 224}
+# For a dimension with no known role, such as an image's side.
+_DEFAULT_OTHER = 512
 
 
 def limits_from_graph(
-    graph: Graph,
-    roles: Roles,
-    rules: Sequence[ValueRule],
-    slice_caps: dict[str, int],
-    options: BuildOptions,
+    graph: Graph, layout: BatchLayout, slice_caps: dict[str, int], options: BuildOptions
 ) -> Limits:
+    roles, rules = layout.roles, layout.rules
     _refuse_idle_flags(graph, roles, options)
     lows, usual, highs = (
-        _sizes_from_shapes(graph, getattr(options, key), "--" + key.replace("_", "-"))
+        sizes_from_shapes(layout.shapes, getattr(options, key), "--" + key.replace("_", "-"))
         for key in ("min_shapes", "opt_shapes", "max_shapes")
     )
     if not lows and not highs:
@@ -51,7 +42,7 @@ def limits_from_graph(
         "length": min(DEFAULT_LENGTH, tokens or DEFAULT_LENGTH),
         "offsets": DEFAULT_BATCH + 1,
         "rows": DEFAULT_TOKENS,
-        "other": DEFAULT_OTHER,
+        "other": _DEFAULT_OTHER,
     }
     dims, chosen = {}, set()
     for name, role in roles.items():
@@ -100,38 +91,11 @@ def _refuse_idle_flags(graph: Graph, roles: Roles, options: BuildOptions) -> Non
             )
 
 
-def _sizes_from_shapes(graph: Graph, shapes: Shapes | None, flag: str) -> dict[str, int]:
-    sizes: dict[str, int] = {}
-    for pattern, shape in parse_shapes(shapes).items():
-        matched = [tensor for tensor in graph.inputs if tensor.name == pattern]
-        if not matched and "*" in pattern:
-            matched = [tensor for tensor in graph.inputs if fnmatchcase(tensor.name, pattern)]
-        if not matched:
-            raise BuildError(
-                f"{flag} names {pattern!r}, which is not an input; "
-                f"the inputs are {', '.join(map(repr, names(graph.inputs)))}"
-            )
-        for tensor in matched:
-            pairs = list(zip(tensor.shape, shape, strict=False))
-            if len(shape) != len(tensor.shape) or any(is_static([d]) and d != n for d, n in pairs):
-                raise BuildError(
-                    f"{flag} gives {tensor.name!r} the shape {list(shape)} but the model's is "
-                    f"{tensor.shape}; match its rank and its fixed sizes"
-                )
-            for dim, size in pairs:
-                if not is_static([dim]) and sizes.setdefault(str(dim), size) != size:
-                    raise BuildError(
-                        f"{flag} gives dimension {str(dim)!r} both {sizes[str(dim)]} and {size}; "
-                        "inputs that share a dimension need the same size"
-                    )
-    return sizes
-
-
 def _lookup_cap(graph: Graph, rules: Sequence[ValueRule], dims: dict[str, Range], name: str) -> int:
     """The largest size of one dimension at which computed positions stay within their tables."""
     sources, cap = value_sources(graph), dims[name].max
     floats = {tensor.name for tensor in graph.inputs if tensor.dtype.kind not in "iub"}
-    for node, (rows, *_) in lookups(graph):
+    for node, _ in lookups(graph):
         table, indices = node.inputs[:2]
         # One index a position: a relative bias has a square of them, and no cap.
         if (
@@ -141,20 +105,15 @@ def _lookup_cap(graph: Graph, rules: Sequence[ValueRule], dims: dict[str, Range]
             and sum(name in symbols_in([dim]) for dim in indices.shape) == 1
             and not sources[indices.name] & floats
         ):
-            cap = min(cap, _table_cap(graph, rules, dims, name, node, rows))
+            cap = min(cap, _table_cap(graph, rules, dims, name, node))
     return cap
 
 
 def _table_cap(
-    graph: Graph,
-    rules: Sequence[ValueRule],
-    dims: dict[str, Range],
-    name: str,
-    node: Node,
-    rows: int,
+    graph: Graph, rules: Sequence[ValueRule], dims: dict[str, Range], name: str, node: Node
 ) -> int:
     low, high = dims[name].min, dims[name].max
-    indices = node.inputs[1]
+    indices, rows = node.inputs[1], node.inputs[0].shape[node.attrs.get("axis", 0)]
     special = {scalar_of(t) for n in ancestors([indices]) if n.op == "Equal" for t in n.inputs}
     # Positions may count the tokens that are not padding, so use a token that nothing tests for.
     token = next(value for value in range(1, len(special) + 2) if value not in special)

@@ -6,7 +6,8 @@ from typing import Any
 from ..format.config import ValueRule
 from ..format.dims import Dim, dim_text, from_values, is_known, symbols_in
 from ..format.dtypes import BOOL
-from ..graph.walk import Graph, Node, Tensor, is_constant, origin, producer, value_sources
+from ..graph.ir import Graph, Node, Tensor
+from ..graph.walk import is_constant, origin, producer, value_sources
 from .jagged import jagged_input_rules
 
 _ALONG_AXIS = ("Gather", "GatherElements", "ScatterElements")

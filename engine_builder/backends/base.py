@@ -1,14 +1,14 @@
 """What the build and the runtime need of a backend."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
 
 from ..errors import EngineError
 from ..format.config import Platform, Ranges
-from ..graph.walk import Graph
+from ..graph.ir import Graph
 from ..options import PRECISION_NAMES
 from .program import Program
 
@@ -43,7 +43,7 @@ class Backend(ABC):
         """`ranges` are the limits of the graph's dimensions."""
 
     @abstractmethod
-    def describe(self, graph: Graph, folder: Path) -> Iterator[str]:
+    def describe(self, graph: Graph, folder: Path) -> Iterable[str]:
         """A line for each segment of the program, without loading it."""
 
     def choose_device(self, asked: str | torch.device | None = None) -> torch.device:

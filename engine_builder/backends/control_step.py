@@ -9,9 +9,10 @@ from ..format.dims import symbol
 from ..format.dtypes import NARROW
 from ..graph.conversions import TORCH_FROM_NUMPY, tensor_from_array
 from ..graph.edit import graph_from_nodes, widen
+from ..graph.ir import Graph, Node, Tensor
 from ..graph.shape_inference import Inference
 from ..graph.subgraphs import Bodies
-from ..graph.walk import Graph, Node, Tensor, describe, free_inputs, is_constant, names, present
+from ..graph.walk import describe, free_inputs, is_constant, names, present
 from .program import Program, Step, Tensors
 
 

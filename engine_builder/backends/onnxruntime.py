@@ -1,6 +1,6 @@
 """ONNX Runtime on the CPU, in fp32, between the plugins. Also the other backends' fallback."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -12,13 +12,14 @@ from ..format.dtypes import NARROW
 from ..graph.control_flow import holds_plugins, is_control
 from ..graph.conversions import TORCH_FROM_NUMPY, array_from_tensor, tensor_from_array
 from ..graph.evaluate import EvaluationError, Session
+from ..graph.ir import Graph, Node, Tensor
 from ..graph.plugin_nodes import op_of
-from ..graph.walk import Graph, Node, Tensor, contents, describe, names, unique
+from ..graph.walk import contents, describe, names, unique
 from .base import Backend
 from .control_step import control_step
 from .plugin_step import plugin_step
 from .program import Program, Step
-from .segments import describe_segment, segments_from_graph
+from .segments import describe_segments, segments_from_graph
 
 CPU = torch.device("cpu")
 
@@ -88,10 +89,8 @@ class OnnxRuntimeBackend(Backend):
     def load(self, graph: Graph, ranges: Ranges, folder: Path, device: torch.device) -> Program:
         return program_from_graph(graph)
 
-    def describe(self, graph: Graph, folder: Path) -> Iterator[str]:
-        return (
-            describe_segment(s.kind, s.graph.nodes) for s in segments_from_graph(graph, kind_of)
-        )
+    def describe(self, graph: Graph, folder: Path) -> list[str]:
+        return describe_segments(graph, kind_of)
 
 
 ONNXRUNTIME = OnnxRuntimeBackend()

@@ -9,8 +9,9 @@ import torch
 from ...plugins import OPS
 from ...plugins.adapters.onnx_node import arguments_from_node, input_parameters
 from ..graph.conversions import tensor_from_array
+from ..graph.ir import Node, Tensor
 from ..graph.plugin_nodes import named_arguments, size_positions
-from ..graph.walk import Node, Tensor, describe, is_constant, names, origin, variables
+from ..graph.walk import describe, is_constant, names, origin, variables
 from .program import Step
 
 

@@ -6,17 +6,8 @@ from dataclasses import dataclass
 
 from ..analysis.host_tensors import host_tensors
 from ..graph.edit import graph_from_nodes
-from ..graph.walk import (
-    Graph,
-    Node,
-    Tensor,
-    ancestors,
-    contents,
-    free_inputs,
-    names,
-    present,
-    variables,
-)
+from ..graph.ir import Graph, Node, Tensor
+from ..graph.walk import ancestors, contents, free_inputs, names, present, variables
 
 
 @dataclass
@@ -55,6 +46,10 @@ def segments_from_graph(graph: Graph, kind_of: Callable[[Node], str]) -> list[Se
         outputs = [t for node in members[index] for t in node.outputs if t.name in wanted]
         segments.append(Segment(kind, graph_from_nodes(nodes, free_inputs(nodes), outputs, graph)))
     return segments
+
+
+def describe_segments(graph: Graph, kind_of: Callable[[Node], str]) -> list[str]:
+    return [describe_segment(s.kind, s.graph.nodes) for s in segments_from_graph(graph, kind_of)]
 
 
 def describe_segment(kind: str, nodes: Sequence[Node]) -> str:

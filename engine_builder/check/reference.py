@@ -1,25 +1,46 @@
-"""Runs the source model, with no rewrite, in fp32 on ONNX Runtime."""
+"""Runs the source model: in fp32 for the answers, and narrower for PyTorch's own error."""
 
+import logging
+import math
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 
-from ..backends import onnxruntime
+from ..backends import onnxruntime, pytorch
 from ..backends.program import Program
 from ..batching.draw import Inputs
 from ..errors import InvalidInputs, SerrateError, first_line
 from ..exact_arithmetic import exact_arithmetic
-from ..format.dtypes import FP32, NARROW
-from ..graph.conversions import array_from_tensor, tensor_from_array
-from ..graph.edit import Editor, copy_graph, tidy, widen
-from ..graph.kept_types import types_kept
-from ..graph.walk import Graph, names, variables
+from ..format.cases import Case, worst_errors
+from ..format.config import OutputError
+from ..format.dtypes import BF16, FP16, FP32, NARROW, PRECISIONS, is_float
+from ..graph.conversions import TORCH_FROM_NUMPY, array_from_tensor, tensor_from_array
+from ..graph.edit import Editor, copy_graph, retype, tidy, widen
+from ..graph.ir import Graph
+from ..graph.plugin_nodes import types_kept
+from ..graph.walk import names, variables
 from ..passes.precision import scalable_matmuls
+
+MULTIPLE = 3
+# Two roundings of the result. For fp32, what long sums in another order can differ by: that is
+# 1.6e-5 in all-mpnet-base-v2.
+FLOORS = {FP32: 5e-5, FP16: 2e-3, BF16: 1.6e-2}
+# Past this the outputs mean little, however badly PyTorch does.
+CEILING = 0.25
+# PyTorch's error is taken with the `torch` backend's operators, so a wrong one must not excuse
+# itself. Only a model that quantises turns fp32's roundings into more than this.
+_FP32_CEILING = 1e-3
+_QUANTISERS = ("QuantizeLinear", "DynamicQuantizeLinear", "Round")
+# In fp16, an error this large comes from overflow, not rounding.
+_OVERFLOWED = 0.05
+
+logger = logging.getLogger("serrate")
 
 
 class Reference:
     def __init__(self, source: Graph, measure_peaks: bool) -> None:
-        """`source` has its types and shapes."""
+        """It runs `source`, which has its types and shapes, unchanged on ONNX Runtime."""
         graph = copy_graph(source)
         with types_kept(graph):
             widen(graph)
@@ -56,3 +77,51 @@ def _add_peak_outputs(graph: Graph) -> Sequence[str]:
             owners.append(node.name)
     tidy(graph)
     return owners
+
+
+def allowed_errors(
+    source: Graph, cases: Sequence[Case], precision: str, device: torch.device
+) -> dict[str, OutputError]:
+    """How far an engine may be from the reference: a small multiple of PyTorch's own error."""
+    dtype = PRECISIONS[precision]
+    own = basis = _own_errors(source, cases, dtype, device)
+    if dtype == FP16 and max(own.values()) > _OVERFLOWED:
+        wider = _own_errors(source, cases, BF16, device)
+        basis = {name: min(own[name], wider[name]) for name in own}
+    exact = dtype == FP32 and not any(node.op in _QUANTISERS for node in source.nodes)
+    errors = {}
+    for tensor in source.outputs:
+        name = tensor.name
+        floor, ceiling = FLOORS[dtype], _FP32_CEILING if exact else CEILING
+        if not is_float(cases[0].expected[name].dtype):
+            # Rounding can flip a near tie, so a narrow engine may differ in a few whole numbers.
+            floor, ceiling = 0.0 if dtype == FP32 else 0.02, CEILING
+        elif tensor.dtype in FLOORS:
+            floor = max(floor, FLOORS[tensor.dtype])
+        allowed = min(MULTIPLE * basis[name], ceiling) if math.isfinite(basis[name]) else 0.0
+        shown = own[name] if math.isfinite(own[name]) else None
+        errors[name] = OutputError(None, shown, max(floor, allowed))
+    return errors
+
+
+def _own_errors(
+    source: Graph, cases: Sequence[Case], dtype: np.dtype, device: torch.device
+) -> dict[str, float]:
+    graph, found = copy_graph(source), []
+    with types_kept(graph):
+        retype(graph, dtype)
+    try:
+        with exact_arithmetic():
+            program = pytorch.program_from_graph(graph, device, fuse=False)
+            for case in cases:
+                tensors = [
+                    tensor_from_array(case.inputs[t.name]).to(device, TORCH_FROM_NUMPY[t.dtype])
+                    for t in graph.inputs
+                ]
+                results = map(array_from_tensor, program(*tensors))
+                found.append(dict(zip(names(graph.outputs), results, strict=True)))
+    except (SerrateError, RuntimeError, ValueError, IndexError) as error:
+        # The engine is then held to the floor, which is the stricter test.
+        logger.debug("PyTorch cannot run the source in %s: %s", dtype, error)
+        return dict.fromkeys(cases[0].expected, math.inf)
+    return worst_errors(cases, found)

@@ -1,13 +1,26 @@
-"""Chooses the sizes at which an engine is exercised."""
+"""Chooses the sizes at which an engine is exercised, and runs it at its limits.
 
-from collections.abc import Mapping
+There the source model would be too slow to compare with.
+"""
+
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+import torch
+
 from ...plugins.launcher import cdiv
+from ..batching.draw import draw_inputs
+from ..errors import CheckError
+from ..format.cases import Case
 from ..format.config import EngineConfig
 from ..format.dims import parse_dim, size_of
+from ..format.dtypes import is_float
 from ..format.layout import BatchLayout
-from ..runtime.runners.packers import NOT_WORTH_TRIMMING
+from ..graph.conversions import tensor_from_array
+from ..runtime.engine import Engine
+from ..runtime.runners.packed import NOT_WORTH_TRIMMING
+from ..runtime.verify import checked_run, describe_sizes
 
 _CPU_SEQUENCE_ROWS = 1024
 
@@ -77,3 +90,35 @@ def _within_budget(
 
 def _distinct(sizes: list[dict[str, int]]) -> list[dict[str, int]]:
     return [entry for index, entry in enumerate(sizes) if entry not in sizes[:index]]
+
+
+def verify_largest(engine: Engine, cases: Sequence[Case]) -> list[dict[str, int]]:
+    """Run each dimension's limit, and refuse outputs that are no longer finite."""
+    checked = largest_sizes(engine.config, engine.device.type == "cuda")
+    finite = [
+        info.name
+        for info in engine.config.outputs
+        if is_float(np.dtype(info.dtype))
+        and all(np.isfinite(case.expected[info.name]).all() for case in cases)
+    ]
+    for index, sizes in enumerate(checked):
+        try:
+            outputs = _run_drawn(engine, sizes)
+        except CheckError:
+            if (tied := tied_sizes(engine.config, sizes)) == sizes:
+                raise
+            checked[index] = sizes = tied
+            outputs = _run_drawn(engine, sizes)
+        for name in finite:
+            if not torch.isfinite(outputs[name]).all():
+                raise CheckError(
+                    f"output {name!r} is not finite at {describe_sizes(sizes)}; build with smaller "
+                    "limits or a wider --precision"
+                )
+    return checked
+
+
+def _run_drawn(engine: Engine, sizes: Mapping[str, int]) -> dict:
+    inputs = draw_inputs(engine.config, sizes, padded=False)
+    tensors = {name: tensor_from_array(a).to(engine.device) for name, a in inputs.items()}
+    return checked_run(engine, tensors, sizes)

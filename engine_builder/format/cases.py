@@ -46,6 +46,17 @@ def error_of(case: Case, name: str, found: np.ndarray, scale: float) -> float:
     return gap and gap / max(_rms(expected[finite]), scale, 1e-30)
 
 
+def worst_errors(
+    cases: Sequence[Case], found: Sequence[Mapping[str, np.ndarray]]
+) -> dict[str, float]:
+    """For each output, the largest error of `found`, which has the results for each case."""
+    pairs = list(zip(cases, found, strict=True))
+    return {
+        name: max(error_of(case, name, results[name], scale) for case, results in pairs)
+        for name, scale in output_scales(cases).items()
+    }
+
+
 def _compared(case: Case, name: str, values: np.ndarray) -> np.ndarray:
     values = values[case.compared[name]] if name in case.compared else values
     return np.atleast_1d(values).astype(np.float64)

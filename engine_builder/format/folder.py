@@ -9,6 +9,8 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
+from functools import cache
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
@@ -19,6 +21,7 @@ from .config import FORMAT_VERSION, EngineConfig
 CONFIG, GRAPH, WEIGHTS, CASES = "config.json", "graph.onnx", "weights.bin", "check.npz"
 TOKENIZER = "tokenizer.json"
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_PACKAGES = ("serrate", "torch", "triton", "onnx", "onnxruntime", "tensorrt", "tensorrt-rtx")
 
 
 def write_config(folder: Path, config: EngineConfig) -> None:
@@ -147,3 +150,15 @@ def _swap(staging: Path, target: Path) -> None:
         old.rename(target)
         raise
     old.rename(staging)
+
+
+@cache
+def _version(package: str) -> str | None:
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return None
+
+
+def installed_versions() -> dict[str, str]:
+    return {package: found for package in _PACKAGES if (found := _version(package))}

@@ -26,7 +26,7 @@ class BatchLayout:
         limits: Limits | None = None,
         padding: Padding | None = None,
     ) -> None:
-        self.limits, self.padding = limits or Limits({}), padding
+        self.rules, self.limits, self.padding = rules, limits or Limits({}), padding
         # An input's dimension is a number or a plain name.
         self.shapes = {i.name: [d for d in i.shape or () if d is not None] for i in inputs}
         self.first_axes = {name: shape[0] for name, shape in self.shapes.items() if shape}

@@ -14,7 +14,8 @@ from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, helper, num
 from ...plugins.op import NAMESPACE
 from ..errors import BuildError
 from ..format.dtypes import FP32, INT64
-from .walk import Node, describe, present
+from .ir import Node
+from .walk import describe, present
 
 CONTROL_DOMAIN = "serrate.control"
 _OPERATORS = ("If", "Loop", "Scan", "SequenceMap")

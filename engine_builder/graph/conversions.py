@@ -45,14 +45,21 @@ def array_from_tensor(tensor: torch.Tensor) -> np.ndarray:
     return tensor.numpy()
 
 
+def view_of(array: np.ndarray) -> torch.Tensor:
+    """A tensor on the array's own memory, even if that is transposed or read-only."""
+    if not array.flags.aligned or any(stride < 0 for stride in array.strides):
+        array = array.copy()
+    with warnings.catch_warnings():
+        # Its users only read it.
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        return tensor_on(array)
+
+
 def contiguous(array: np.ndarray) -> np.ndarray:
     """`np.ascontiguousarray`, which is several times slower on a transposed weight."""
-    if array.flags.c_contiguous or array.dtype not in TORCH_FROM_NUMPY or min(array.strides) < 0:
+    if array.flags.c_contiguous or array.dtype not in TORCH_FROM_NUMPY:
         return np.asarray(array, order="C")
-    with warnings.catch_warnings(action="ignore"):
-        # It is only read, so it need not be writable.
-        view = tensor_on(array)
-    return array_from_tensor(view.contiguous())
+    return array_from_tensor(view_of(array).contiguous())
 
 
 def converted(array: np.ndarray, dtype: np.dtype) -> np.ndarray:

@@ -4,13 +4,15 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import sympy
 
 from ..format.dims import Dim, is_polynomial, plain, symbols_in
-from ..format.dtypes import FP32, INT64, NARROW
+from ..format.dtypes import FLOATS, FP32, INT64
 from .conversions import converted, numpy_from_onnx, onnx_from_numpy
-from .walk import Graph, Node, Tensor, ancestors, gs, is_constant, present
+from .ir import Graph, Node, Tensor, gs
+from .walk import ancestors, is_constant, present
 
 
 class Editor:
@@ -181,17 +183,30 @@ def copy_graph(graph: Graph) -> Graph:
 
 def widen(graph: Graph) -> None:
     """Turn every fp16 and bf16 value into fp32, the graph's inputs and outputs included."""
+    retype(graph, FP32)
+
+
+def retype(graph: Graph, dtype: np.dtype) -> None:
+    """Give every float that type, as `model.to(dtype)` would."""
+    others = [other for other in FLOATS if other != dtype]
     tensors = [*graph.inputs, *graph.outputs]
     for node in graph.nodes:
         tensors += present([*node.inputs, *node.outputs])
         for key, value in node.attrs.items():
-            if is_constant(value) and value.dtype in NARROW:
-                node.attrs[key] = gs.Constant(value.name, value.values.astype(FP32))
-            elif key in ("to", "dtype") and not node.domain and numpy_from_onnx(value) in NARROW:
-                node.attrs[key] = onnx_from_numpy(FP32)
-    for tensor in tensors:
-        if tensor.dtype is not None and tensor.dtype in NARROW:
-            if is_constant(tensor):
-                tensor.values = converted(tensor.values, FP32)
-            else:
-                tensor.dtype = FP32
+            if is_constant(value) and value.dtype in others:
+                node.attrs[key] = gs.Constant(value.name, _saturated(value.values, dtype))
+            elif key in ("to", "dtype") and not node.domain and numpy_from_onnx(value) in others:
+                node.attrs[key] = onnx_from_numpy(dtype)
+    for tensor in (t for t in tensors if t.dtype is not None and t.dtype in others):
+        if is_constant(tensor):
+            tensor.values = _saturated(tensor.values, dtype)
+        else:
+            tensor.dtype = dtype
+
+
+def _saturated(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """A mask's lowest fp32 must become the lowest narrow number, not an infinity."""
+    if values.size == 1 and np.isfinite(values).all():
+        most = float(ml_dtypes.finfo(dtype).max)
+        values = np.asarray(np.clip(values.astype(FP32), -most, most))
+    return converted(values, dtype)

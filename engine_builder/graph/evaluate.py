@@ -15,8 +15,9 @@ from .control_flow import is_control
 from .conversions import contiguous
 from .edit import graph_from_nodes, widen
 from .files import model_from_graph
+from .ir import Graph, Node, Tensor
 from .onnxruntime_guards import divided_by_zero, fitted_to_runtime, guard_divisions
-from .walk import Graph, Node, Tensor, ancestors, free_inputs, names
+from .walk import ancestors, free_inputs, names
 
 _ort: Any = onnxruntime
 _SOURCE_PLACE = re.compile(r"/\S+\.(?:h|cc):\d+ [^(]*\([^()]*\)(?: const)?(?: \[with [^]]*\])? ")

@@ -16,8 +16,9 @@ from ..errors import BuildError
 from ..format.dims import dim_text, parse_dim
 from .control_flow import close_control_flow, inner_nodes, is_control, opened_node
 from .conversions import contiguous, numpy_from_onnx, onnx_from_numpy
+from .ir import Graph, OnnxExporter, Tensor, gs
 from .packed_weights import unpack_weights
-from .walk import Graph, OnnxExporter, Tensor, gs, is_constant, present, unique
+from .walk import is_constant, present, unique
 
 _INLINE_BYTES = 4096
 _ALIGNMENT = 64

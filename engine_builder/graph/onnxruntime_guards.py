@@ -14,7 +14,8 @@ from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
 from ..format.dtypes import INT64
 from .control_flow import all_bodies, is_control, standard_nodes
 from .conversions import numpy_from_onnx
-from .walk import Graph, is_constant
+from .ir import Graph
+from .walk import is_constant
 
 # Versions that only allow more: other ranks or types, which ONNX Runtime then refuses by itself.
 _ONLY_WIDENED = {(name, 29) for name in ("Gemm", "GatherND", "ScatterElements", "ScatterND")}

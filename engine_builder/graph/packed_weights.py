@@ -16,7 +16,7 @@ from ...plugins.sparse.portable import SPARSE_PACK, SPARSE_UNPACK
 from ..format.markers import RUNTIME_DOMAIN
 from .conversions import TORCH_FROM_NUMPY, array_from_tensor, contiguous, tensor_from_array
 from .edit import Editor, redirect
-from .walk import Graph, Tensor, gs
+from .ir import Graph, Tensor, gs
 
 # What the sizes of a weight must be multiples of, for the packed form and for cuSPARSELt.
 WIDTH_MULTIPLE, DEPTH_MULTIPLE = 16, 32

@@ -1,11 +1,16 @@
-"""Plugin nodes in a graph."""
+"""Plugin nodes in a graph: their arguments, and the types that some must keep."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from ...plugins import OPS
 from ...plugins.adapters.onnx_node import arguments_from_node, input_parameters
 from ...plugins.op import NAMESPACE, Op
-from .walk import Node, Tensor
+from .conversions import onnx_from_numpy
+from .edit import Editor, set_input, tidy
+from .ir import Graph, Node, Tensor
+from .walk import is_constant
 
 
 def op_of(node: Node) -> Op | None:
@@ -19,6 +24,10 @@ def named_arguments(node: Node) -> dict[str, Any]:
     return dict(zip(op.positions, arguments_from_node(op, inputs, node.attrs), strict=True))
 
 
+def plugin_calls(graph: Graph) -> list[tuple[Node, Op, dict[str, Any]]]:
+    return [(node, op, named_arguments(node)) for node in graph.nodes if (op := op_of(node))]
+
+
 def size_positions(node: Node) -> list[int]:
     """Which inputs of the node are sizes, which live on the host."""
     slots = input_parameters(OPS[node.op], node.attrs)[: len(node.inputs)]
@@ -28,3 +37,39 @@ def size_positions(node: Node) -> list[int]:
 def set_argument(node: Node, name: str, tensor: Tensor) -> None:
     slots = [parameter.name for parameter in input_parameters(OPS[node.op], node.attrs)]
     node.inputs[slots.index(name)] = tensor
+
+
+def keeps_types(node: Node) -> bool:
+    return (op := op_of(node)) is not None and op.keeps_types
+
+
+@contextmanager
+def types_kept(graph: Graph) -> Iterator[None]:
+    """The block may retype any tensor. Such nodes then get their own types back, through casts."""
+    nodes = [node for node in graph.nodes if keeps_types(node)]
+    # A copy has the type, and a constant's values, as they are now.
+    before = {t.name: t.copy() for node in nodes for t in (*node.inputs, *node.outputs) if t.name}
+    yield
+    if not nodes:
+        return
+    editor = Editor(graph)
+    # Bits that pass between two such nodes take no detour: a cast may change a NaN.
+    restored: dict[str, Tensor] = {}
+    for node in nodes:
+        for index, tensor in enumerate(node.inputs):
+            old = before.get(tensor.name, tensor)
+            if old.dtype == tensor.dtype:
+                continue
+            if tensor.name not in restored:
+                restored[tensor.name] = (
+                    editor.constant(old.values)
+                    if is_constant(old)
+                    else editor.cast(tensor, old.dtype)
+                )
+            set_input(node, index, restored[tensor.name])
+        for index, tensor in enumerate(list(node.outputs)):
+            if (dtype := before[tensor.name].dtype) != tensor.dtype:
+                node.outputs[index] = restored[tensor.name] = editor.variable(dtype, tensor.shape)
+                to = onnx_from_numpy(tensor.dtype)
+                editor.node("Cast", [node.outputs[index]], [tensor], to=to)
+    tidy(graph)

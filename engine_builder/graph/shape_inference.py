@@ -14,10 +14,11 @@ from ..format.dims import Dim, parse_dim, plain, symbol
 from ..format.dtypes import BOOL, INT32, INT64
 from .control_flow import is_control
 from .conversions import NUMPY_FROM_TORCH, TORCH_FROM_NUMPY, onnx_from_numpy
+from .ir import Graph, Node, OnnxExporter, Tensor
 from .plugin_nodes import op_of, size_positions
 from .shape_rules import corrected_shapes, derived_elements
 from .subgraphs import Bodies
-from .walk import Graph, Node, OnnxExporter, Tensor, describe, is_constant, present
+from .walk import describe, is_constant, present
 
 _LARGEST_READ = 1024
 

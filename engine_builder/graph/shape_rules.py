@@ -11,14 +11,13 @@ import numpy as np
 import sympy
 
 from ..format.dims import Dim, from_values, plain, symbols_in
-from .walk import ELEMENTWISE, Node, Tensor, is_constant, present
+from .ir import Node, Tensor
+from .walk import ELEMENTWISE, OPEN_END, is_constant, present
 
 Elements = Callable[[Tensor], list[Dim] | None]
 # A dimension is None where nothing is known of it.
 Shape = list[Dim | None]
 
-# Exporters write "to the end" as the largest int32 or int64.
-_OPEN_END = 2**31 - 1
 _BROADCASTING = ELEMENTWISE | {"BitShift", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "Mean", "PRelu"}
 _POOLS = ("AveragePool", "LpPool", "MaxPool")
 # A size times a whole number of 256ths is exact in fp32 while the result is below 65,536.
@@ -179,8 +178,8 @@ def _slice_size(size: Dim, start: Dim, end: Dim, step: Dim) -> Dim | None:
     if isinstance(start, int) and isinstance(end, int):
         if isinstance(size, int) and (step > 0 or start >= -size):
             return len(range(size)[start:end:step])
-        backwards = step == -1 and (start == -1 or start >= _OPEN_END) and end <= -_OPEN_END
-        if backwards or (step == 1 and start == 0 and end >= _OPEN_END):
+        backwards = step == -1 and (start == -1 or start >= OPEN_END) and end <= -OPEN_END
+        if backwards or (step == 1 and start == 0 and end >= OPEN_END):
             return size
     if step < 0 or from_values(size, start, end):
         return None
@@ -192,7 +191,7 @@ def _slice_size(size: Dim, start: Dim, end: Dim, step: Dim) -> Dim | None:
 
 def _position(bound: Dim, size: Dim) -> Dim | None:
     value = sympy.sympify(bound)
-    if isinstance(bound, int) and abs(bound) >= _OPEN_END:
+    if isinstance(bound, int) and abs(bound) >= OPEN_END:
         return size if bound > 0 else 0
     if value.is_nonnegative:
         return sympy.Min(value, size)

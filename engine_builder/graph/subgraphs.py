@@ -11,7 +11,8 @@ from ..format.dtypes import BOOL, INT64
 from .control_flow import bodies_of, gives_containers, opened_node
 from .edit import redirect, tidy
 from .files import graph_from_model
-from .walk import Graph, Node, Tensor, is_constant, names, unique, variables
+from .ir import Graph, Node, Tensor
+from .walk import is_constant, names, unique, variables
 
 Shape = list[Dim] | None
 

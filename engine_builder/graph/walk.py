@@ -1,18 +1,10 @@
-"""The types of a graph, and questions about one. Nothing here changes a graph."""
+"""Questions about a graph. Nothing here changes one."""
 
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
-import numpy as np
-import onnx_graphsurgeon
-from onnx_graphsurgeon.exporters import onnx_exporter
-
-from ..format.dims import Dim
-
-# For making and writing graphs. The annotations leave out that most arguments may be None.
-gs: Any = onnx_graphsurgeon
-OnnxExporter: Any = onnx_exporter.OnnxExporter
+from .ir import Graph, Node, Tensor, gs
 
 SHAPE_READERS = frozenset({"Shape", "Size"})
 RESHAPES = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity"})
@@ -25,47 +17,13 @@ ELEMENTWISE = frozenset(
     Neg Not Or Pow Reciprocal Relu Round Selu Sigmoid Sign Sin Softplus Sqrt Sub Sum Swish Tanh
     Where Xor""".split()  # noqa: SIM905
 )
+# The default of `axis`, for the operators that work along one axis or from it onwards.
+DEFAULT_AXES = {op: 0 for op in ("ArgMax", "ArgMin", "Concat", "Gather", "Split")}
+DEFAULT_AXES |= {op: -1 for op in ("TopK", "Softmax", "LogSoftmax")}
+DEFAULT_AXES |= {f"{kind}Normalization": -1 for kind in ("Layer", "RMS", "Lp")}
+# Exporters write "to the end" as the largest int32 or int64.
+OPEN_END = 2**31 - 1
 _LISTED = 5
-
-
-# onnx-graphsurgeon's classes, as they are used here. Its own annotations leave out most fields.
-class Tensor(Protocol):
-    """A constant, a variable, or with an empty name a missing optional."""
-
-    name: str
-    # Either is None until it is inferred, which most code relies on. `| Any` spares it the test.
-    dtype: np.dtype | Any
-    shape: list[Dim] | Any
-    # A constant has values. A variable has ONNX's kind of type, such as "tensor_type".
-    values: np.ndarray
-    type: str | None
-    # The node that makes it, if one does, and those that read it.
-    inputs: list["Node"]
-    outputs: list["Node"]
-
-    def copy(self) -> "Tensor": ...
-    def to_constant(self, values: np.ndarray) -> "Tensor": ...
-
-
-class Node(Protocol):
-    op: str
-    name: str
-    domain: str | None
-    attrs: dict[str, Any]
-    inputs: list[Tensor]
-    outputs: list[Tensor]
-
-
-class Graph(Protocol):
-    name: str
-    # In running order.
-    nodes: list[Node]
-    inputs: list[Tensor]
-    outputs: list[Tensor]
-    opset: int
-    import_domains: Any
-
-    def tensors(self) -> dict[str, Tensor]: ...
 
 
 class Declined(Exception):
@@ -120,6 +78,12 @@ def contents(nodes: Sequence[Node]) -> str:
     listed = ", ".join(f"{op} {count}" for op, count in counts[:_LISTED])
     rest = ", ..." * (len(counts) > _LISTED)
     return f"{len(nodes)} node{'s' * (len(nodes) != 1)} ({listed}{rest})"
+
+
+def axis_of(node: Node, opset: int) -> int:
+    """The axis of one of `DEFAULT_AXES`, as a non-negative number."""
+    default = 1 if "Softmax" in node.op and opset < 13 else DEFAULT_AXES[node.op]
+    return node.attrs.get("axis", default) % len(node.inputs[0].shape)
 
 
 def axes_of(node: Node) -> list[int] | None:

@@ -8,9 +8,9 @@ from ..backends.base import Backend
 from ..backends.registry import BACKENDS
 from ..errors import BuildError, EngineError
 from ..format import folder
-from ..format.versions import installed_versions
+from ..format.folder import installed_versions
 from ..graph.files import read_graph
-from ..graph.walk import Graph
+from ..graph.ir import Graph
 from ..load import refuse_unknown
 from ..report import report_lines
 from ..runtime.parts import parts_from_graph

@@ -11,14 +11,15 @@ import torch
 from ..backends.program import Program, Step
 from ..batching.draw import Inputs, draw_inputs
 from ..batching.validate import InputRules
-from ..check.prepare import read_samples
+from ..check.answers import read_samples
 from ..check.sizes import usual_sizes
 from ..errors import InputError, SerrateError
 from ..format import folder
 from ..format.cases import read_cases
+from ..format.dims import parse_dim, shape_at
 from ..graph.conversions import tensor_from_array
 from ..graph.files import read_graph
-from ..options import parse_shapes
+from ..options import sizes_from_shapes
 from ..runtime.assemble import device_name, runner_from_graph
 from ..runtime.engine import Engine
 from ..runtime.verify import describe_sizes
@@ -31,10 +32,11 @@ def timing_inputs(engine: Engine, shapes: str | None, samples: str | None) -> In
     config = engine.config
     if samples is not None:
         return read_samples(samples, config)
-    sizes = usual_sizes(config) | _sizes_from_shapes(engine, shapes)
+    rules = InputRules(config)
+    sizes = usual_sizes(config) | sizes_from_shapes(rules.layout.shapes, shapes, "--shapes")
     # Tensors with no memory, so that a size past the limits is refused before it is drawn.
-    dims = {info.name: [sizes.get(str(d), d) for d in info.shape or ()] for info in config.inputs}
-    InputRules(config).sizes({n: torch.empty(()).expand(shape) for n, shape in dims.items()})  # pyright: ignore
+    dims = {n: shape_at(map(parse_dim, shape), sizes) for n, shape in rules.layout.shapes.items()}
+    rules.sizes({name: torch.empty(()).expand(shape) for name, shape in dims.items()})
     inputs = draw_inputs(config, sizes, padded=False)
     try:
         engine.run(inputs)
@@ -43,21 +45,6 @@ def timing_inputs(engine: Engine, shapes: str | None, samples: str | None) -> In
             raise InputError(f"drawn inputs fail ({error}); give --samples FILE.npz") from error
         return read_cases(config, engine.path / folder.CASES)[0].inputs
     return inputs
-
-
-def _sizes_from_shapes(engine: Engine, shapes: str | None) -> dict[str, int]:
-    known, sizes = {info.name: info.shape or [] for info in engine.config.inputs}, {}
-    for name, shape in parse_shapes(shapes).items():
-        if name not in known:
-            raise InputError(f"--shapes names {name!r} but the inputs are {', '.join(known)}")
-        pairs = list(zip(known[name], shape, strict=False))
-        found = [sizes.setdefault(d, n) if isinstance(d, str) else d for d, n in pairs]
-        if len(shape) != len(known[name]) or found != list(shape):
-            raise InputError(
-                f"--shapes gives {name!r} the shape {list(shape)} but the engine's is "
-                f"{known[name]}; match its fixed sizes, and give each dimension one size"
-            )
-    return sizes
 
 
 def timing_lines(engine: Engine, inputs: Inputs, runs: int) -> Iterator[str]:

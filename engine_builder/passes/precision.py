@@ -15,14 +15,11 @@ from ..format.dtypes import BF16, FLOATS, FP16, FP32, NARROW, PRECISIONS
 from ..format.markers import RUNTIME_DOMAIN
 from ..graph.conversions import numpy_from_onnx
 from ..graph.edit import Editor, redirect, set_input, tidy, widen
-from ..graph.kept_types import keeps_types, types_kept
-from ..graph.plugin_nodes import op_of
+from ..graph.ir import Graph, Node, Tensor
+from ..graph.plugin_nodes import keeps_types, op_of, types_kept
 from ..graph.walk import (
     RESHAPES,
     SHAPE_READERS,
-    Graph,
-    Node,
-    Tensor,
     is_constant,
     names,
     only_reader,

@@ -8,7 +8,8 @@ import sympy
 
 from ..format.dims import is_known, shape_at
 from ..graph.edit import Editor, redirect, tidy
-from ..graph.walk import RESHAPES, Graph, Node, producer
+from ..graph.ir import Graph, Node
+from ..graph.walk import RESHAPES, producer
 
 _LAYOUTS = (*(RESHAPES - {"Identity"}), "Transpose")
 

@@ -5,24 +5,25 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from ..analysis.independence import require_independent_rows
 from ..analysis.jagged import declare_jagged, declared_rules, describe_jagged
 from ..analysis.limits import limits_from_graph
-from ..analysis.row_independence import require_independent_rows
 from ..analysis.value_rules import input_rules
 from ..errors import BuildError
 from ..format.config import CheckRecord, EngineConfig, TensorInfo
 from ..format.dims import dim_text, is_known, symbols_in
 from ..format.dtypes import PRECISIONS
+from ..format.folder import installed_versions
 from ..format.layout import BatchLayout
-from ..format.versions import installed_versions
 from ..graph.conversions import TORCH_FROM_NUMPY
 from ..graph.edit import copy_graph
+from ..graph.ir import Graph, Tensor
 from ..graph.plugin_nodes import op_of
-from ..graph.walk import Declined, Graph, Tensor, unique
+from ..graph.walk import Declined, unique
 from ..options import BuildOptions
 from .attention.fuse import fuse_attention
 from .packing.pack import pack_tokens
-from .packing.padding_input import find_padding
+from .packing.padding import find_padding
 from .precision import narrow, own_precision, widen_inside
 from .reshapes import collapse_layouts
 from .simplify import simplify
@@ -52,7 +53,7 @@ def rewrite_source(source: Graph, options: BuildOptions) -> Rewritten:
     rules = input_rules(graph)
     rules += [rule for rule in declared_rules(graph, declared) if rule not in rules]
     layout = BatchLayout(inputs, rules)
-    limits = limits_from_graph(graph, layout.roles, rules, caps, options)
+    limits = limits_from_graph(graph, layout, caps, options)
     logger.info("fusing attention")
     fusion = fuse_attention(graph, limits)
     collapse_layouts(graph)

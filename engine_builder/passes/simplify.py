@@ -16,6 +16,7 @@ from ..format.dtypes import BOOL, FP16, INT64, is_float
 from ..graph.control_flow import is_control
 from ..graph.edit import Editor, redirect, tidy
 from ..graph.evaluate import EvaluationError, Probe, Session
+from ..graph.ir import Graph, Node, Tensor
 from ..graph.plugin_nodes import op_of
 from ..graph.shape_inference import Inference
 from ..graph.subgraphs import inline_branch
@@ -23,9 +24,6 @@ from ..graph.walk import (
     COMPARISONS,
     RANDOM,
     RESHAPES,
-    Graph,
-    Node,
-    Tensor,
     is_constant,
     origin,
     present,

@@ -15,8 +15,9 @@ from ...plugins.sparse.portable import SPARSE_PRUNE
 from ..format.dtypes import FLOATS, NARROW
 from ..graph.conversions import array_from_tensor
 from ..graph.edit import Editor, tidy
+from ..graph.ir import Graph, Node, Tensor
 from ..graph.packed_weights import DEPTH_MULTIPLE, WIDTH_MULTIPLE, pack_weight, row_chunks
-from ..graph.walk import Graph, Node, Tensor, is_constant, unique
+from ..graph.walk import is_constant, unique
 from ..report import listed
 
 logger = logging.getLogger("serrate")

@@ -8,17 +8,8 @@ from ..format.dims import Dim, dim_text
 from ..format.dtypes import BOOL
 from ..graph.conversions import onnx_from_numpy
 from ..graph.edit import Editor, tidy
-from ..graph.walk import (
-    RESHAPES,
-    Graph,
-    Node,
-    Tensor,
-    describe,
-    is_constant,
-    origin,
-    producer,
-    scalar_of,
-)
+from ..graph.ir import Graph, Node, Tensor
+from ..graph.walk import RESHAPES, describe, is_constant, origin, producer, scalar_of
 
 # Every element of the result is one of the first input.
 _PICKS = RESHAPES | {"Expand", "Gather", "GatherElements", "Slice", "Tile", "Transpose"}

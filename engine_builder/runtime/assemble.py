@@ -12,7 +12,8 @@ from ..errors import BackendError, first_line
 from ..exact_arithmetic import exact_arithmetic
 from ..format.config import EngineConfig, Ranges
 from ..format.layout import BatchLayout
-from ..graph.walk import Graph, value_sources
+from ..graph.ir import Graph
+from ..graph.walk import value_sources
 from .engine import Engine
 from .parts import MAIN, parts_from_graph
 from .runners.base import Runner

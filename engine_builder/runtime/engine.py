@@ -14,14 +14,11 @@ from ..exact_arithmetic import exact_arithmetic, needs_exact_arithmetic
 from ..format.config import EngineConfig
 from ..format.dims import Sizes
 from ..graph.conversions import array_from_tensor
-from .inputs import InputTensors
-from .runners.base import Runner
-from .transfers import Spare, deliver, to_device
+from .runners.base import Runner, Values
+from .transfers import InputTensors, Spare, deliver, to_device
 from .value_checks import ValueChecks
 
 _CPU = torch.device("cpu")
-
-Tensors = Mapping[str, torch.Tensor]
 
 
 class Engine:
@@ -112,13 +109,13 @@ class Engine:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _sizes(self, tensors: Tensors) -> Sizes:
+    def _sizes(self, tensors: Values) -> Sizes:
         shapes, last = [tensor.shape for tensor in tensors.values()], self._last_sizes
         if last is None or last[0] != shapes:
             last = self._last_sizes = shapes, self._rules.sizes(tensors)
         return last[1]
 
-    def _forward(self, tensors: Tensors, sizes: Sizes, checks: ValueChecks) -> list[torch.Tensor]:
+    def _forward(self, tensors: Values, sizes: Sizes, checks: ValueChecks) -> list[torch.Tensor]:
         if self._runner is None:
             raise EngineError(f"the engine {str(self.path)!r} is closed; load it again")
         if self._finished is not None:
@@ -141,7 +138,7 @@ class Engine:
             if self._finished is not None:
                 self._finished.record()
 
-    def _own_outputs(self, values: Tensors, inputs: Tensors) -> list[torch.Tensor]:
+    def _own_outputs(self, values: Values, inputs: Values) -> list[torch.Tensor]:
         """The outputs, sharing memory with no input, no weight and none of the others."""
         taken = {tensor.untyped_storage().data_ptr() for tensor in inputs.values()}
         outputs = []

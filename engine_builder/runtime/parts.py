@@ -7,17 +7,8 @@ from ..format.config import Limits, Range
 from ..format.dims import parse_dim, size_of
 from ..format.markers import OFFSETS, RUNTIME_DOMAIN, TOKENS
 from ..graph.edit import Editor, graph_from_nodes, set_input
-from ..graph.walk import (
-    Graph,
-    Node,
-    Tensor,
-    ancestors,
-    free_inputs,
-    is_constant,
-    names,
-    producer,
-    unique,
-)
+from ..graph.ir import Graph, Node, Tensor
+from ..graph.walk import ancestors, free_inputs, is_constant, names, producer, unique
 
 # The name of the program that does the work: the packed core, or else the whole graph.
 MAIN = "main"
@@ -32,8 +23,8 @@ class Parts:
     packed: list[str]
     # The padded form of each of the core's outputs.
     unpacked: list[str]
-    # "whole", "trimmed" or "from_start"
-    mode: str
+    # Whether a span begins at its row's first position, even if that is padding.
+    from_start: bool
     # The bool [batch, length] tensor that the spans come from.
     keep: str | None
     batch: str
@@ -79,7 +70,7 @@ def parts_from_graph(graph: Graph) -> Parts | None:
         after=graph_from_nodes(last, free_inputs(last), late, graph),
         packed=names(node.inputs[0] for node in packs),
         unpacked=names(node.outputs[0] for node in unpacks),
-        mode=spans.attrs["mode"],
+        from_start=spans.attrs["mode"] == "from_start",
         keep=spans.inputs[0].name if spans.inputs else None,
         batch=spans.attrs["batch"],
         length=spans.attrs["length"],

@@ -8,7 +8,7 @@ from typing import get_args
 import numpy as np
 import torch
 
-from ..batching.merge_trial import find_merging
+from ..batching.merge import find_merging
 from ..errors import CheckError, EngineError, InputError
 from ..format.cases import Case, error_of, output_scales
 from ..format.config import CheckRecord, Merging, OutputError

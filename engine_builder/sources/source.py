@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..errors import BuildError
-from ..graph.walk import Graph
+from ..graph.ir import Graph
 from ..options import BuildOptions
 from .names import is_text_model
 from .onnx_file import read_source
@@ -64,8 +64,7 @@ def _read_text_model(name: str, options: BuildOptions, path: Path) -> Source:
     logger.info("loading %r", name)
     description = vet(name, options.pooling)
     # Only now, as sentence-transformers takes seconds to import.
-    from .text.export import export
-    from .text.model import TextModel, libraries_quiet, load_model, text_config
+    from .text.model import TextModel, export, libraries_quiet, load_model, text_config
 
     with libraries_quiet():
         loaded = load_model(name, description, options.pooling)

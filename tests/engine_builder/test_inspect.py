@@ -79,8 +79,8 @@ def test_bench_with_samples(tmp_path, capsys):
     ("arguments", "message"),
     [
         ([f"{ENCODER}/missing"], "give a folder that build-engine wrote"),
-        ([ENCODER, "--bench", "--shapes=ids:1x2"], "the inputs are input_ids"),
-        ([ENCODER, "--bench", "--shapes=input_ids:1x2,attention_mask:1x3"], "one size"),
+        ([ENCODER, "--bench", "--shapes=ids:1x2"], "the inputs are 'input_ids'"),
+        ([ENCODER, "--bench", "--shapes=input_ids:1x2,attention_mask:1x3"], "the same size"),
         ([ENCODER, "--bench", "--shapes=input_ids:1x99999999999"], "takes 1 to 24"),
     ],
 )

@@ -62,7 +62,7 @@ def write_encoder(target, scratch, model, dtype, **options):
         # An engine gives zeros at masked positions.
         return lambda r: {"last_hidden_state": encoder(**r) * r["attention_mask"][..., None]}
 
-    source = text.export(text.Encoder(model), scratch / "model.onnx")
+    source = text.model(text.Encoder(model), scratch / "model.onnx")
     build_engine(source, target, **ENCODER_LIMITS, **options)
     save_answers(target, map(request, MASKS), hugging_face(torch.float64), hugging_face(dtype))
 
@@ -97,7 +97,7 @@ def write_jagged(target, scratch):
     model = Ranker().eval()
     requests = [request([3, 1], [2, 4]), request([11], [1]), request([0, 5, 2], [3, 0, 2])]
     axes = zip(requests[0], ("history_rows", "offsets", "candidate_rows", "users"), strict=True)
-    source = text.export(
+    source = text.model(
         model,
         scratch / "model.onnx",
         inputs=requests[0],
@@ -161,7 +161,7 @@ def write_ops(target, scratch):
         for member in old.infolist():
             if not member.filename.endswith(".debug_pkl"):
                 new.writestr(member.filename, old.read(member), member.compress_type)
-    source = text.export(
+    source = text.model(
         model,
         scratch / "ops.onnx",
         dynamo=True,

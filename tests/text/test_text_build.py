@@ -14,7 +14,7 @@ from serrate.engine_builder.batching.tokenizer import TextTokenizer
 from serrate.engine_builder.format.folder import read_config
 from serrate.engine_builder.options import BuildOptions
 from serrate.engine_builder.sources.names import default_target, is_text_model
-from serrate.engine_builder.sources.text.export import pool
+from serrate.engine_builder.sources.text.model import pool
 from serrate.engine_builder.sources.text.vetting import vet
 
 
@@ -67,8 +67,7 @@ def test_a_pair_is_cut_as_transformers_cuts_it(reranker_engine, cross_encoder):
 def test_a_model_with_no_pooling_asks_for_one_and_takes_it(tmp_path):
     from transformers import AutoModel, AutoTokenizer
 
-    from serrate.engine_builder.sources.text.export import Pipeline
-    from serrate.engine_builder.sources.text.model import load_model, text_config
+    from serrate.engine_builder.sources.text.model import Pipeline, load_model, text_config
 
     bare = save_bert(tmp_path / "bare")
     with pytest.raises(BuildError, match="give --pooling with one of mean, cls, max, last"):

@@ -1,22 +1,9 @@
 """Constants as tensors on a device."""
 
-import warnings
-
-import numpy as np
 import torch
 
-from ...graph.conversions import tensor_on
-from ...graph.walk import Tensor
-
-
-def view_of(array: np.ndarray) -> torch.Tensor:
-    """A tensor on the array's own memory, even if that is transposed or read-only."""
-    if not array.flags.aligned or any(stride < 0 for stride in array.strides):
-        array = array.copy()
-    with warnings.catch_warnings():
-        # No step writes to a constant.
-        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-        return tensor_on(array)
+from ...graph.conversions import view_of
+from ...graph.ir import Tensor
 
 
 class Weights:

@@ -3,10 +3,11 @@
 TensorRT itself is imported on first use.
 """
 
+from .backend import program_from_plans
+from .builder import require_usable
 from .compile import compile_plans
 from .layers import prepare_onnx
-from .load import program_from_plans
-from .platform import current_platform, require_usable
+from .library import current_platform
 
 __all__ = [
     "compile_plans",

@@ -1,20 +1,24 @@
-"""Builds one plan from one graph."""
+"""Builds one plan from one graph, and tries the smallest to learn whether TensorRT runs here."""
 
 import logging
 import threading
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+
+import torch
 
 from ....plugins.adapters.tensorrt import take_plugin_error
 from ....plugins.adapters.tensorrt_values import TensorRT
 from ...errors import BackendError, first_line
 from ...format.config import Ranges
 from ...graph.files import write_graph
-from ...graph.walk import Graph, describe
+from ...graph.ir import Graph
+from ...graph.walk import describe
 from .cache_file import CacheFile
 from .library import (
     Gpu,
@@ -22,7 +26,9 @@ from .library import (
     create,
     flavour,
     forget_complaints,
+    gpu_at,
     is_rtx,
+    library,
     shared_logger,
     shortened,
 )
@@ -87,8 +93,7 @@ def write_plan(graph: Graph, profiles: Sequence[Ranges], settings: Settings, pat
     path.write_bytes(plan)
 
 
-def probe_plan(settings: Settings) -> Any:
-    """The smallest plan, to learn whether TensorRT runs on this GPU."""
+def _smallest_plan(settings: Settings) -> Any:
     trt = settings.trt
     builder = create(trt, "Builder")
     network = _network(trt, builder)
@@ -204,3 +209,36 @@ def _refuse_shape_inputs(network: Any, graph: Graph) -> None:
     readers = [node for tensor in graph.inputs if tensor.name in needed for node in tensor.outputs]
     if readers:
         raise NodesRefused({node.name: "a shape depends on its values" for node in readers})
+
+
+def require_usable() -> None:
+    """Raise `BackendError` unless this TensorRT can run plans on the current GPU."""
+    trt = library()
+    if not torch.cuda.is_available():
+        raise BackendError(
+            f"{flavour(trt)} needs a CUDA GPU to run, and PyTorch finds none; use a machine that "
+            "has one, or --backend onnxruntime"
+        )
+    _probe(torch.cuda.current_device())
+
+
+@cache
+def _probe(index: int) -> None:
+    """TensorRT-RTX 1.4 runs on GPUs that it does not list and 1.7 does not, so try a plan."""
+    trt, gpu = library(), gpu_at(index)
+    runtime = create(trt, "Runtime")
+    if not is_rtx(trt):
+        return
+    forget_complaints()
+    try:
+        engine = runtime.deserialize_cuda_engine(_smallest_plan(Settings(trt, gpu)))
+        strategy = trt.ExecutionContextAllocationStrategy.USER_MANAGED
+        reason = None if engine and engine.create_execution_context(strategy) else complaint()
+    except BackendError as error:
+        reason = str(error)
+    if reason:
+        raise BackendError(
+            f"{flavour(trt)} {trt.__version__} does not run on {gpu} with a driver for CUDA "
+            f"{gpu.driver // 1000}.{gpu.driver % 1000 // 10}: {reason}; run "
+            "pip install '.[tensorrt]' in Serrate's folder, or use --backend torch"
+        )

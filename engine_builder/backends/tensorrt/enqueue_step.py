@@ -11,7 +11,8 @@ from ....plugins.adapters.tensorrt_values import Fields, TensorRT, trt_type
 from ....plugins.op import Spec, allocate
 from ...format.dims import Dim, size_of, symbols_in
 from ...graph.conversions import TORCH_FROM_NUMPY, tensor_from_array
-from ...graph.walk import Node, Tensor, describe, is_constant, names
+from ...graph.ir import Node, Tensor
+from ...graph.walk import describe, is_constant, names
 from ..program import Step
 from .layers import plugin_fields, plugin_inputs
 

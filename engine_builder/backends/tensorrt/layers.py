@@ -23,9 +23,10 @@ from ...format.dtypes import BOOL, FP32, INT32
 from ...graph.conversions import TORCH_FROM_NUMPY, onnx_from_numpy
 from ...graph.edit import Editor, set_input, tidy
 from ...graph.files import write_graph
+from ...graph.ir import Graph, Node, Tensor
 from ...graph.plugin_nodes import op_of, size_positions
 from ...graph.shape_inference import annotate_shapes
-from ...graph.walk import SHAPE_READERS, Graph, Node, Tensor, describe, is_constant
+from ...graph.walk import SHAPE_READERS, describe, is_constant
 
 
 def plugin_fields(node: Node) -> dict[str, Field]:

@@ -13,6 +13,7 @@ import torch
 from ....plugins.adapters.tensorrt import import_tensorrt, register_plugins, take_plugin_error
 from ....plugins.adapters.tensorrt_values import TensorRT
 from ...errors import BackendError, first_line
+from ...format.config import Platform
 
 _INTERNALS = re.compile(r"\w+::\w+: Error Code \d+: | In \S+ at \S+:\d+")
 
@@ -140,3 +141,8 @@ def gpu_at(index: int) -> Gpu:
     )
     name = value(driver.cuDeviceGetName(256, device)).partition(b"\0")[0].decode()
     return Gpu(name, 10 * major + minor, value(driver.cuDriverGetVersion()))
+
+
+def current_platform() -> Platform:
+    trt = library()
+    return Platform(flavour(trt), trt.__version__, str(current_gpu() or "no GPU"))

@@ -10,9 +10,10 @@ from ...format.dims import Dim, is_known
 from ...format.dtypes import BOOL, FLOATS, INT32, INT64
 from ...graph.control_flow import is_control
 from ...graph.edit import Editor, copy_graph
+from ...graph.ir import Graph, Node
 from ...graph.plugin_nodes import op_of, size_positions
 from ...graph.shape_inference import Inference
-from ...graph.walk import RESHAPES, SHAPE_READERS, Graph, Node, is_constant, present, producer
+from ...graph.walk import RESHAPES, SHAPE_READERS, is_constant, present, producer
 from .profiles import fits_profile
 
 MAX_RANK = 8

@@ -13,6 +13,7 @@ _SHORT = Range(1, 128, 512)
 # TensorRT-RTX has better kernels for a fixed shape (H200: a fifth less time). This is the smallest
 # bucket, which every short request is rounded up to.
 _FIXED = Range(128, 128, 128)
+_ENDS = ("min", "opt", "max")
 
 
 def profiles_from_ranges(ranges: Ranges, compiles_per_shape: bool) -> list[Ranges]:
@@ -27,9 +28,6 @@ def corner_shapes(shape: Sequence[Dim], ranges: Ranges) -> list[tuple[int, ...]]
     """The smallest, usual and largest shape."""
     corners = [{name: getattr(span, end) for name, span in ranges.items()} for end in _ENDS]
     return [tuple(max(size, 0) for size in shape_at(shape, sizes)) for sizes in corners]
-
-
-_ENDS = ("min", "opt", "max")
 
 
 def fits_profile(shape: Sequence[Dim] | None, ranges: Ranges) -> bool:

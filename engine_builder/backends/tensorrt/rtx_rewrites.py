@@ -7,7 +7,8 @@ import numpy as np
 from ...format.dtypes import BF16, BOOL, FP32
 from ...graph.conversions import converted
 from ...graph.edit import Editor, tidy
-from ...graph.walk import Graph, Tensor, is_constant, names, origin, producer
+from ...graph.ir import Graph, Tensor
+from ...graph.walk import is_constant, names, origin, producer
 
 # Linear in each of their first two inputs. A third input is added.
 _BILINEAR = ("MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum")

@@ -19,13 +19,11 @@ from ...format.dims import Dim, is_static
 from ...format.dtypes import BOOL, FLOATS, INT32, INT64
 from ...graph.conversions import onnx_from_numpy
 from ...graph.edit import Editor, copy_graph, redirect, tidy
+from ...graph.ir import Graph, Node, Tensor
 from ...graph.walk import (
     COMPARISONS,
     RESHAPES,
     Declined,
-    Graph,
-    Node,
-    Tensor,
     describe,
     is_constant,
     only_reader,
@@ -192,11 +190,7 @@ def _check_operands(matmul: Node, mix: Node, editor: Editor) -> None:
     if k.shape[3] != length:
         raise Declined(f"queries and keys differ in length ({length} and {k.shape[3]})")
     shapes = [list(k.shape), list(v.shape[:3]), list(mix.inputs[0].shape)]
-    if shapes != [
-        [batch, heads, size, length],
-        [batch, heads, length],
-        [batch, heads, length, length],
-    ]:
+    if shapes != [[batch, heads, *rest] for rest in ([size, length], [length], [length, length])]:
         raise Declined(f"q {q.shape}, k {k.shape} and v {v.shape} are broadcast")
     if not is_static([heads, size, v.shape[3]]) or max(size, v.shape[3]) > MAX_HEAD_SIZE:
         raise Declined(f"heads must be fixed in number and at most {MAX_HEAD_SIZE} wide")

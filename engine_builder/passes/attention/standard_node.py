@@ -13,7 +13,8 @@ from ...format.dims import is_static, plain
 from ...format.dtypes import BOOL, FLOATS, FP32, INT64
 from ...graph.conversions import onnx_from_numpy
 from ...graph.edit import Editor, redirect
-from ...graph.walk import Node, Tensor, present
+from ...graph.ir import Node, Tensor
+from ...graph.walk import present
 
 
 def spell_out_attention(node: Node, editor: Editor) -> list[Node]:

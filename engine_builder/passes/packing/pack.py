@@ -16,22 +16,11 @@ from ...format.dims import Dim, dim_text
 from ...format.dtypes import BOOL, INT32, INT64
 from ...format.markers import OFFSETS, RUNTIME_DOMAIN, TOKENS
 from ...graph.edit import Editor, redirect, set_input, tidy
+from ...graph.ir import Graph, Node, Tensor
 from ...graph.plugin_nodes import set_argument
-from ...graph.walk import (
-    ELEMENTWISE,
-    Declined,
-    Graph,
-    Node,
-    Tensor,
-    is_constant,
-    present,
-    producer,
-    used_outside,
-)
-from .core import Core, Layer, find_core
-from .padding_input import find_padding
-from .padding_reach import follow_padding
-from .tokenwise import TokenLayout
+from ...graph.walk import ELEMENTWISE, Declined, is_constant, present, producer, used_outside
+from .core import Core, Layer, TokenLayout, find_core
+from .padding import find_padding, follow_padding
 
 
 @dataclass
@@ -87,11 +76,7 @@ def reaches_keyless_queries(graph: Graph, layers: Sequence[Layer], limits: Limit
 
 
 def _zero_padding(
-    editor: Editor,
-    output: Tensor,
-    keep: Tensor,
-    layout: TokenLayout,
-    core: Core,
+    editor: Editor, output: Tensor, keep: Tensor, layout: TokenLayout, core: Core
 ) -> None:
     """Zero an output's masked positions, inside the core where it can be."""
     final = output.inputs[0]
@@ -110,11 +95,7 @@ def _zero_padding(
 
 
 def _rewrite(
-    editor: Editor,
-    core: Core,
-    layers: Sequence[Layer],
-    layout: TokenLayout,
-    spans: str,
+    editor: Editor, core: Core, layers: Sequence[Layer], layout: TokenLayout, spans: str
 ) -> None:
     keep = layers[0].keep
     offsets, index = editor.variable(INT32, [OFFSETS]), editor.variable(INT64, [TOKENS])

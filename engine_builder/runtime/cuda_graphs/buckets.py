@@ -8,7 +8,8 @@ from ....plugins.launcher import cdiv
 from ...backends.program import Program, Tensors
 from ...format.dims import Sizes, is_known, shape_at
 from ...format.layout import BatchLayout
-from ...graph.walk import Graph, is_constant, present
+from ...graph.ir import Graph
+from ...graph.walk import is_constant, present
 from .cache import BucketRule
 
 MOST_GRAPHS, MOST_ROW_GRAPHS = 16, 64

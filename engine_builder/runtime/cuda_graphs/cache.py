@@ -1,19 +1,40 @@
-"""Decides which sizes get a CUDA graph, and keeps those graphs."""
+"""Decides which sizes get a CUDA graph, captures those graphs in shared memory, and keeps them."""
 
+import gc
+import weakref
 from abc import ABC, abstractmethod
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import ClassVar
 
 import torch
 
 from ...backends.program import Program, Tensors
 from ...format.dims import Sizes
-from .capture import Captured, GraphPool
 
 # How often a bucket must recur before it gets a CUDA graph: when the cache has room, and when it
 # must evict.
 _HITS_TO_CAPTURE, _HITS_TO_EVICT = 2, 64
 _REMEMBERED = 4096
+# PyTorch hands out its streams in a ring of this many.
+_STREAMS = 32
+
+
+@dataclass
+class Captured:
+    graph: torch.cuda.CUDAGraph
+    # Kept because the graph uses its weights and state.
+    program: Program
+    bucket: Sizes
+    inputs: Tensors
+    outputs: Tensors
+
+    def replay(self) -> Tensors:
+        """The outputs hold until any graph of the same pool is replayed."""
+        self.graph.replay()
+        return self.outputs
 
 
 class BucketRule(ABC):
@@ -42,8 +63,17 @@ class BucketRule(ABC):
 
 
 class GraphCache:
+    """Its graphs run one at a time, so their activations and outputs share one pool of memory."""
+
+    _living: ClassVar["weakref.WeakSet[GraphCache]"] = weakref.WeakSet()
+
     def __init__(self, program: Program, rule: BucketRule, device: torch.device) -> None:
-        self._program, self._rule, self._pool = program, rule, GraphPool(device)
+        # cuBLAS keeps a workspace for each stream, which two engines must not share.
+        taken = {cache._stream for cache in self._living}
+        streams = (torch.cuda.Stream(device) for _ in range(_STREAMS))
+        self._stream = next((s for s in streams if s not in taken), None) or torch.cuda.Stream()
+        self._living.add(self)
+        self._program, self._rule, self._pool = program, rule, torch.cuda.graph_pool_handle()
         self._graphs: OrderedDict[tuple[int, ...], Captured] = OrderedDict()
         self._hits: Counter[tuple[int, ...]] = Counter()
         for bucket in rule.at_load:
@@ -76,9 +106,36 @@ class GraphCache:
         return self._capture(bucket, tensors)
 
     def _capture(self, bucket: Sizes, tensors: Tensors) -> Captured:
-        captured = self._pool.capture(self._program, bucket, self._rule.inputs(bucket, tensors))
+        inputs, program = self._rule.inputs(bucket, tensors), self._program.fork()
+        # On the caller's stream, so that the capture's cuBLAS workspace is made inside the pool,
+        # where torch.compile's clearing of workspaces cannot unmap it.
+        program(*inputs)
+        graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
+        # Freeing another graph would spoil the capture.
+        gc.disable()
+        try:
+            with torch.cuda.stream(self._stream):
+                graph.capture_begin(self._pool, capture_error_mode="thread_local")
+                try:
+                    outputs = [output.contiguous() for output in program(*inputs)]
+                finally:
+                    graph.capture_end()
+        finally:
+            if collecting:
+                gc.enable()
+        captured = Captured(graph, program, bucket, inputs, [*map(_unowned, outputs)])
         self._graphs[tuple(bucket.values())] = captured
+        # Only now, as the pool must always hold a graph.
         if len(self) > self._rule.most:
             self._graphs.popitem(last=False)
             self._hits.clear()
         return captured
+
+
+def _unowned(tensor: torch.Tensor) -> torch.Tensor:
+    """An alias that lets the pool give the same memory to the next capture."""
+    if not tensor.is_cuda or tensor.numel() == 0:
+        return tensor
+    described = {"shape": (tensor.nbytes,), "typestr": "|u1", "data": (tensor.data_ptr(), False)}
+    memory = SimpleNamespace(__cuda_array_interface__={**described, "version": 2})
+    return torch.as_tensor(memory, device=tensor.device).view(tensor.dtype).view(tensor.shape)

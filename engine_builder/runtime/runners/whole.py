@@ -7,7 +7,8 @@ from ...errors import InputError, first_line
 from ...format.config import EngineConfig
 from ...format.dims import Sizes, parse_dim, size_of
 from ...format.layout import BatchLayout
-from ...graph.walk import Graph, names
+from ...graph.ir import Graph
+from ...graph.walk import names
 from ..cuda_graphs.buckets import ExactShapes, RowBuckets
 from ..cuda_graphs.cache import GraphCache
 from ..parts import MAIN

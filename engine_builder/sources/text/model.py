@@ -1,20 +1,23 @@
-"""Loads a text model with sentence-transformers, and says what its engine must know of it."""
+"""Loads a text model with sentence-transformers, and exports all its modules as one graph."""
 
 import logging
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import sentence_transformers
 import torch
 from sentence_transformers.sentence_transformer.modules import Normalize, Pooling
+from torch import Tensor
 from transformers.utils import logging as theirs
 
 from ...errors import BuildError, first_line
 from ...format.config import TextConfig
+from ...format.markers import IDS, MASK, OUTPUTS, POOLED, TYPES
 from ...options import DEFAULT_LENGTH, POOLINGS, BuildOptions
 from .vetting import Description
 
@@ -22,6 +25,8 @@ from .vetting import Description
 _LONGEST_UNASKED = 8192
 # A tokenizer with no limit states a huge one.
 _NO_LIMIT = 10**8
+# Below any normalised activation, and within fp16's range.
+_LOWEST = -6e4
 
 logger = logging.getLogger("serrate")
 
@@ -154,3 +159,85 @@ def libraries_quiet() -> Iterator[None]:
                 theirs.disable_progress_bar()
                 stack.callback(theirs.enable_progress_bar)
         yield
+
+
+class Pipeline(torch.nn.Module):
+    def __init__(self, model: Any, text: TextConfig) -> None:
+        super().__init__()
+        self.steps = torch.nn.ModuleList(model)
+        self._ranks, self._width = text.task == "rerank", getattr(model, "truncate_dim", None)
+        self.input_names = [IDS, MASK]
+        self.input_names += [TYPES] if TYPES in model.preprocess(["a"]) else []
+        self.input_names += [POOLED] if text.unpooled_tokens else []
+
+    def forward(self, *tensors: Tensor) -> Tensor:
+        features = dict(zip(self.input_names, tensors, strict=True))
+        counted, mask = features.pop(POOLED, None), features[MASK]
+        for step in self.steps:
+            if isinstance(step, Pooling):
+                mode = step.pooling_mode
+                modes = [mode] if isinstance(mode, str) else mode
+                hidden = features["token_embeddings"]
+                features["sentence_embedding"] = pool(hidden, mask, counted, modes)
+            else:
+                features = step(features)
+        if self._ranks:
+            return features["scores"].reshape(-1, 1)
+        return features["sentence_embedding"][:, : self._width]
+
+
+def export(name: str, model: Any, text: TextConfig, path: Path) -> None:
+    pipeline = Pipeline(model, text).eval()
+    # No size may be 1, which the exporter would take for a constant.
+    shape = (2, max(2, min(7, text.max_length)))
+    example = {key: torch.ones(shape, dtype=torch.int64) for key in pipeline.input_names}
+    example[MASK][1, -1] = 0
+    example.get(TYPES, torch.empty(0)).zero_()
+    try:
+        with torch.no_grad():
+            torch.onnx.export(
+                pipeline,
+                tuple(example.values()),
+                path,
+                input_names=pipeline.input_names,
+                output_names=[OUTPUTS[text.task]],
+                dynamic_shapes=(tuple({0: "batch", 1: "length"} for _ in example),),
+                dynamo=True,
+                verbose=False,
+            )
+    except Exception as error:
+        raise BuildError(
+            f"PyTorch cannot export {name!r}: {first_line(error.__cause__ or error)}; "
+            "export the model to ONNX another way, and build that file"
+        ) from error
+
+
+def pool(hidden: Tensor, mask: Tensor, counted: Tensor | None, modes: Sequence[str]) -> Tensor:
+    """[batch, length, width] -> [batch, width * len(modes)], by sentence-transformers' modes.
+
+    It is written so that the builder can see that padding never reaches an embedding.
+    `counted` is 0 at the tokens of a prompt that the pooling leaves out.
+    """
+    real = mask.unsqueeze(-1).to(hidden.dtype)
+    kept = real if counted is None else real * (counted != 0).unsqueeze(-1).to(hidden.dtype)
+
+    def total(weights: Tensor) -> Tensor:
+        # The builder trusts only a factor that comes from the mask alone.
+        return ((hidden if counted is None else hidden * real) * weights).sum(1)
+
+    def one(mode: str) -> Tensor:
+        if mode == "cls" and counted is None:
+            return hidden[:, 0]
+        if mode == "max":
+            visible = torch.where(real != 0, hidden, _LOWEST)
+            visible = visible if counted is None else torch.where(kept != 0, visible, _LOWEST)
+            return visible.amax(1)
+        if mode in ("cls", "lasttoken"):
+            rank = kept.cumsum(1)
+            wanted = 1 if mode == "cls" else kept.sum(1, keepdim=True)
+            return total(kept * (rank == wanted).to(hidden.dtype))
+        weights = kept * real.cumsum(1) if mode == "weightedmean" else kept
+        count = weights.sum(1).clamp(min=1)
+        return total(weights) / (count.sqrt() if mode == "mean_sqrt_len_tokens" else count)
+
+    return torch.cat([one(mode) for mode in modes], 1) if len(modes) > 1 else one(modes[0])

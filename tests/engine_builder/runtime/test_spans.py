@@ -6,7 +6,7 @@ from support.kernels import op_worker
 from support.kernels.spans import spans_on
 
 from serrate.engine_builder.runtime.cuda_graphs.buckets import ladder
-from serrate.engine_builder.runtime.runners.packers import spans_from_mask
+from serrate.engine_builder.runtime.runners.packed import spans_from_mask
 
 
 @settings(max_examples=100, derandomize=True, deadline=None, database=None)

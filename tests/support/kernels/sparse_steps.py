@@ -9,10 +9,10 @@ import onnx
 import torch
 
 from serrate.engine_builder.backends.program import choice_notes
+from serrate.engine_builder.backends.pytorch.backend import program_for_target
 from serrate.engine_builder.backends.pytorch.fusion import row_kernels as rows
 from serrate.engine_builder.backends.pytorch.linear import sparse as sparse_linears
-from serrate.engine_builder.backends.pytorch.linear import sparse_timing
-from serrate.engine_builder.backends.pytorch.lowering import program_for_target
+from serrate.engine_builder.backends.pytorch.linear import sparse_matmuls
 from serrate.engine_builder.exact_arithmetic import exact_arithmetic
 from serrate.engine_builder.format.dims import symbol
 from serrate.engine_builder.graph.files import graph_from_model
@@ -58,7 +58,7 @@ def _block():
 def _always_faster(plan, weight, dense):
     every_case = frozenset(itertools.product((False, True), repeat=2))
     for first, last, algorithm in ((1, 16, None), (17, 64, None), (65, 256, 0)):
-        yield sparse_timing.Span(first, last, algorithm, every_case, 2.0)
+        yield sparse_matmuls.Span(first, last, algorithm, every_case, 2.0)
 
 
 def _matmul_in_pytorch(weight, x, bias, *_):
@@ -75,7 +75,7 @@ def forced_sparse(device, row_counts):
     (graph, plain), results = _block(), []
     library = torch._cslt_sparse_mm if device == "cuda" else _matmul_in_pytorch
     with ExitStack() as stack, exact_arithmetic():
-        stack.enter_context(patch.object(sparse_timing, "timed_spans", _always_faster))
+        stack.enter_context(patch.object(sparse_matmuls, "timed_spans", _always_faster))
         calls = stack.enter_context(patch.object(torch, "_cslt_sparse_mm", side_effect=library))
         if device == "cpu":
             stack.enter_context(patch.object(torch, "_cslt_compress", torch.clone))

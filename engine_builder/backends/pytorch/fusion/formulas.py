@@ -10,7 +10,8 @@ from typing import Literal
 
 from ....format.dims import Dim
 from ....format.dtypes import BF16, BOOL, FLOATS, FP16, FP32, INT32, INT64
-from ....graph.walk import Node, Tensor, axes_of, is_constant, present, scalar_of
+from ....graph.ir import Node, Tensor
+from ....graph.walk import axes_of, is_constant, present, scalar_of
 from ..operators.table import given_inputs
 
 # How an operand spreads over [rows, width]. A "table" is read at the rows that an "index" gives.

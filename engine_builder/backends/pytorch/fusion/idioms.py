@@ -14,7 +14,8 @@ from torch.nn import functional
 
 from ....format.dtypes import FP32
 from ....graph.edit import Editor, tidy
-from ....graph.walk import Graph, Node, Tensor, is_constant, scalar_of
+from ....graph.ir import Graph, Node, Tensor
+from ....graph.walk import is_constant, scalar_of
 from .formulas import reduces_rows
 from .nodes import last_reader, substitute
 
@@ -106,7 +107,7 @@ def _replace_layer_norm(editor: Editor, source: Tensor, result: Tensor, epsilon:
     for index, op in enumerate(("Mul", "Add")):
         node = last_reader(editor.graph, result)
         vectors = [t for t in node.inputs if is_constant(t) and t.shape == (width,)] if node else []
-        if vectors and node.op == op:
+        if node and vectors and node.op == op:
             affine[index], result = vectors[0], node.outputs[0]
     norm = editor.add("LayerNormalization", [source, *affine], FP32, source.shape, epsilon=epsilon)
     substitute(editor.graph, result, norm)

@@ -11,9 +11,10 @@ from .....plugins.sparse.linear import SPARSE_LINEAR
 from ....format.dtypes import FLOATS
 from ....graph.conversions import TORCH_FROM_NUMPY
 from ....graph.edit import tidy
+from ....graph.ir import Graph, Node, Tensor
 from ....graph.packed_weights import DEPTH_MULTIPLE, WIDTH_MULTIPLE, sparse_layer, unpacked_weight
 from ....graph.plugin_nodes import named_arguments, op_of
-from ....graph.walk import SHAPE_READERS, Graph, Node, Tensor, is_constant, present, producer
+from ....graph.walk import SHAPE_READERS, is_constant, present, producer
 from .formulas import Formula
 from .nodes import Linear, Projection, last_reader, plan_of, replace_nodes
 

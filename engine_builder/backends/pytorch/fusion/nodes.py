@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 
 from ....graph.edit import redirect
-from ....graph.walk import Graph, Node, Tensor, gs
+from ....graph.ir import Graph, Node, Tensor, gs
 from .formulas import Formula
 
 _DOMAIN = "serrate.torch"

@@ -10,7 +10,8 @@ from .....plugins.compat import FP_FUSION
 from .....plugins.launcher import cdiv
 from ....format.dtypes import BOOL, FLOATS
 from ....graph.conversions import TORCH_FROM_NUMPY
-from ....graph.walk import Node, Tensor, is_constant, producer
+from ....graph.ir import Node, Tensor
+from ....graph.walk import is_constant, producer
 from ...program import Run
 from ..weights import Weights
 from .codegen import can_overlap, kernel_from_lines, on_device

@@ -16,8 +16,7 @@ from .method import Candidate, LinearMethod, Matmul
 
 # These import Triton, which is needed on a GPU only.
 if TYPE_CHECKING:
-    from .sparse_matmuls import SparseWeight
-    from .sparse_timing import Span
+    from .sparse_matmuls import Span, SparseWeight
 
 
 def _can_time(weight: torch.Tensor) -> bool:
@@ -43,8 +42,7 @@ class SparseMethod(LinearMethod["SparseWeight"]):
         return SparseWeight(weight, bias)
 
     def candidates(self, plan: Linear, packed: "SparseWeight", rival: Matmul) -> list[Candidate]:
-        from .sparse_matmuls import SparseWeight
-        from .sparse_timing import sparse_matmul, timed_spans
+        from .sparse_matmuls import SparseWeight, sparse_matmul, timed_spans
 
         weight, bias = packed.dense, packed.bias
         key = (weight.shape, weight.dtype, bias is None, plan.combine, plan.column_major)

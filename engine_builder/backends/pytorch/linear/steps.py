@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from ....graph.conversions import view_of
 from ...program import Choice, Run
 from ..fusion.nodes import INTERLEAVE, Linear, Projection, Target
-from ..weights import view_of
 from .dense import DenseMethod
 from .method import Candidate, LinearMethod, Matmul, first_that_takes
 from .sparse import SparseMethod

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ....exact_arithmetic import exact_arithmetic
-from ....graph.walk import Node
+from ....graph.ir import Node
 from .table import operator
 
 

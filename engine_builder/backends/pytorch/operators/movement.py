@@ -12,7 +12,8 @@ from torch.nn import functional
 from .....plugins.launcher import cdiv
 from ....analysis.value_rules import indexed_sizes
 from ....graph.conversions import TORCH_FROM_NUMPY, numpy_from_onnx
-from ....graph.walk import Node, describe, scalar_of
+from ....graph.ir import Node
+from ....graph.walk import describe, scalar_of
 from .table import given_inputs, operator
 
 _SCATTERS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin", "mean": "mean"}

@@ -15,7 +15,8 @@ import torch
 
 from ....format.dtypes import is_float, is_wide_unsigned
 from ....graph.conversions import TORCH_FROM_NUMPY
-from ....graph.walk import Node, is_constant, present
+from ....graph.ir import Node
+from ....graph.walk import is_constant, present
 from .unsigned import on_signed
 
 Function = TypeVar("Function", bound=Callable[..., Any])

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from ....graph.conversions import TORCH_FROM_NUMPY
-from ....graph.walk import RESHAPES, SHAPE_READERS, Node, present
+from ....graph.ir import Node
+from ....graph.walk import RESHAPES, SHAPE_READERS, present
 
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 _AS_THEY_ARE = SHAPE_READERS | {"Cast", "CastLike"}

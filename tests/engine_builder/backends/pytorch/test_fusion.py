@@ -17,8 +17,8 @@ import torch
 from support.graphs.fusion_cases import CASES, TYPES, drawn, graph_from_case
 from support.kernels.offline_compile import compile_only
 
+from serrate.engine_builder.backends.pytorch.backend import program_for_target
 from serrate.engine_builder.backends.pytorch.fusion.nodes import target_of
-from serrate.engine_builder.backends.pytorch.lowering import program_for_target
 from serrate.engine_builder.exact_arithmetic import exact_arithmetic
 from serrate.engine_builder.graph.conversions import array_from_tensor, tensor_from_array
 from serrate.engine_builder.graph.evaluate import Session

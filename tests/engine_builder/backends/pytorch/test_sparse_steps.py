@@ -8,8 +8,11 @@ from support.oracles.attention import assert_as_accurate
 from serrate.engine_builder.backends.pytorch.fusion.nodes import Linear
 from serrate.engine_builder.backends.pytorch.linear.method import first_that_takes
 from serrate.engine_builder.backends.pytorch.linear.sparse import by_rows
-from serrate.engine_builder.backends.pytorch.linear.sparse_matmuls import SparseWeight
-from serrate.engine_builder.backends.pytorch.linear.sparse_timing import Span, timed_spans
+from serrate.engine_builder.backends.pytorch.linear.sparse_matmuls import (
+    Span,
+    SparseWeight,
+    timed_spans,
+)
 
 
 @pytest.mark.parametrize("place", ["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])

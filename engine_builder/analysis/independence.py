@@ -1,7 +1,7 @@
-"""Shows that a jagged model can be padded: no tensor's first rows depend on the rows after them.
+"""Shows that the requests in a run, or the rows of a jagged input, do not affect each other.
 
-Every dynamic dimension is then a first axis, sizes only ever say how many rows there are, and
-nothing sums or picks across rows but the jagged ops, which leave spare rows out.
+A jagged model can be padded if no tensor's first rows depend on the rows after them. Every dynamic
+dimension is then a first axis, and nothing sums or picks across rows but the jagged ops.
 """
 
 import math
@@ -12,41 +12,35 @@ import torch
 
 from ...plugins.adapters.onnx_node import arguments_from_node, input_parameters
 from ...plugins.op import Op
-from ..format.dims import Dim, is_known, is_static, shape_at, symbol
+from ..format.config import EngineConfig
+from ..format.dims import Dim, is_known, is_static, shape_at, symbol, symbols_in
 from ..format.layout import BatchLayout
+from ..graph.control_flow import is_control
 from ..graph.conversions import TORCH_FROM_NUMPY
 from ..graph.edit import copy_graph
+from ..graph.ir import Graph, Node, Tensor
 from ..graph.plugin_nodes import op_of
 from ..graph.walk import (
+    COMPARISONS,
+    DEFAULT_AXES,
     ELEMENTWISE,
+    OPEN_END,
     RESHAPES,
     Declined,
-    Graph,
-    Node,
-    Tensor,
     axes_of,
     describe,
     is_constant,
     names,
     present,
     scalar_of,
+    value_sources,
 )
 from .host_tensors import host_tensors
 
 # The inputs that may be computed from shapes.
 _SIZE_INPUTS = {"Reshape": 1, "Expand": 1, "Tile": 1, "ConstantOfShape": 0, "Range": 1}
-_DEFAULT_AXES = {
-    "ArgMax": 0,
-    "ArgMin": 0,
-    "Split": 0,
-    "TopK": -1,
-    "LayerNormalization": -1,
-    "RMSNormalization": -1,
-    "LpNormalization": -1,
-    "Softmax": -1,
-    "LogSoftmax": -1,
-}
-_TO_THE_END = 2**31 - 1
+_DIVIDERS = ("offsets", "lengths", "counts")
+_THRESHOLDS = COMPARISONS - {"Equal"}
 
 
 def require_independent_rows(graph: Graph, layout: BatchLayout) -> None:
@@ -170,8 +164,8 @@ def _reads_own_rows(node: Node) -> bool:
         return (math.prod(node.inputs[0].shape) - math.prod(node.outputs[0].shape)).expand() == 0  # pyright: ignore
     if node.op == "Transpose":
         return node.attrs.get("perm", [rank - 1])[0] == 0
-    if node.op in _DEFAULT_AXES:
-        return node.attrs.get("axis", _DEFAULT_AXES[node.op]) % rank != 0
+    if node.op in DEFAULT_AXES:
+        return node.attrs.get("axis", DEFAULT_AXES[node.op]) % rank != 0
     if not all(map(is_constant, rest)):
         return False
     if node.op.startswith("Reduce"):
@@ -186,8 +180,25 @@ def _reads_own_rows(node: Node) -> bool:
         starts, ends, axes, steps = (*given, None, None)[:4]
         cuts = zip(starts, ends, axes or range(rank), steps or [1] * rank, strict=False)  # pyright: ignore
         return all(
-            start >= 0 and step == 1 and not 0 <= end < _TO_THE_END
+            start >= 0 and step == 1 and not 0 <= end < OPEN_END
             for start, end, axis, step in cuts
             if axis % rank == 0
         )
     return False
+
+
+def mixing_node(graph: Graph, config: EngineConfig) -> Node | None:
+    """The first node that makes one value, or one choice, for all the requests in a run."""
+    leading = symbols_in(tensor.shape[0] for tensor in graph.inputs if tensor.shape)
+    inner = config.limits.dims.keys() - leading
+    # The longest or the total of the lengths only sizes a jagged model's tensors.
+    dividers = {rule.tensor for rule in config.value_rules if rule.kind in _DIVIDERS}
+    sources = value_sources(graph)
+    for node in graph.nodes:
+        if is_control(node):
+            return node
+        for tensor in present(node.outputs):
+            chooses = node.op in _THRESHOLDS and set(tensor.shape or ()) <= {1}
+            if chooses or (sources[tensor.name] - dividers and is_known(tensor.shape, inner)):
+                return node
+    return None
