@@ -1,5 +1,8 @@
 import json
 import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 from support.graphs.small import hugging_face, padded_batch, unmasked_error
@@ -77,3 +80,17 @@ def test_a_closed_engine_says_so(engine):
         pass
     with pytest.raises(EngineError, match="closed"):
         loaded.run(padded_batch([3]))
+
+
+def test_loading_imports_nothing_of_the_build():
+    engine = Path(__file__).parents[1] / "release/formats/a33959d/jagged"
+    code = (
+        "import sys, serrate.engine_builder as e; e.load_engine(sys.argv[1]); print(*sys.modules)"
+    )
+    done = subprocess.run([sys.executable, "-c", code, engine], capture_output=True, check=True)
+    folders = {
+        name.split(".")[2]
+        for name in done.stdout.decode().split()
+        if name.startswith("serrate.engine_builder.")
+    }
+    assert "runtime" in folders and folders.isdisjoint({"build", "check", "passes", "sources"})

@@ -93,7 +93,7 @@ EYE = np.eye(32, dtype=np.float32)
     "nodes",
     ["y = Gemm<transB = 1>(x, w)", "t = Transpose(w)  y = MatMul(x, t)", "y = MatMul(x, turned)"],
 )
-def test_pruning_follows_the_axis_that_the_product_sums_over(nodes, tmp_path, capsys):
+def test_pruning_follows_the_axis_that_the_matmul_sums_over(nodes, tmp_path, capsys):
     source = write_layers(tmp_path, nodes, w=WEIGHT, turned=WEIGHT.T.copy())
     assert (
         cli.main([str(source), "--sparsity", "prune", "--backend=torch", "--fp16", "--quiet"]) == 0

@@ -53,11 +53,11 @@ def text_engine(folder):
 @pytest.fixture(scope="session")
 def slow_engine(folder):
     """At 1,024 rows, a small request keeps the CPU busy for most of a second."""
-    products = "\n".join(f"m{i + 1} = MatMul(m{i}, m0)" for i in range(40))
+    matmuls = "\n".join(f"m{i + 1} = MatMul(m{i}, m0)" for i in range(40))
     text = f"""g (float[rows, 1] x) => (float y) {{
         t = Transpose(x)
         m0 = MatMul(x, t)
-        {products}
+        {matmuls}
         y = ReduceSum<keepdims = 0>(m40)
     }}"""
     options = dict(backend="onnxruntime", max_batch_size=1024, no_check=True)

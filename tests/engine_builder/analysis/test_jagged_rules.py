@@ -40,7 +40,7 @@ def test_offsets_and_lengths_are_tied_to_their_values(engine):
     assert "jagged: offsets holds the offsets of ids" in engine.config.notes
     assert "jagged: lengths holds the lengths of values" in engine.config.notes
     most = {name: span.max for name, span in engine.config.limits.dims.items()}
-    assert most == {"id_rows": 512, "value_rows": 512, "fenceposts": 65, "users": 64}
+    assert most == {"id_rows": 512, "value_rows": 512, "entries": 65, "users": 64}
 
 
 @pytest.mark.parametrize(
@@ -150,7 +150,7 @@ def test_more_targets_than_rows_are_refused(tmp_path):
         return ops.hstu_mha(4, 1.0, heads, heads, heads, offsets, targets)
 
     inputs = {"x": VALUES, "offsets": offsets_of(LENGTHS), "targets": np.array([2, 0, 1])}
-    source = export(tmp_path, attend, inputs, ("rows", "fenceposts", "users"))
+    source = export(tmp_path, attend, inputs, ("rows", "entries", "users"))
     engine = load_engine(build_engine(source, max_num_tokens=512))
     expected = attend(*map(torch.from_numpy, inputs.values())).numpy()
     torch.testing.assert_close(engine.run(inputs)["y"], expected)

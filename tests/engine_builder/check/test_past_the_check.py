@@ -82,7 +82,7 @@ def test_an_index_past_a_size_that_depends_on_values_is_refused(tmp_path, lookup
             engine.run(feed)
 
 
-def test_relu_after_a_product_keeps_a_nan(tmp_path):
+def test_relu_after_a_matmul_keeps_a_nan(tmp_path):
     body = """g (float[n, 2] x) => (float[n, 1] y) <float[2, 1] w = {1, 2}> {
         h = MatMul(x, w)  y = Relu(h) }"""
     x = np.array([[np.nan, 1], [1, 1], [-1, -1]], np.float32)

@@ -43,10 +43,10 @@ def narrowed(path, precision):
 
 
 @pytest.mark.parametrize("precision", DTYPES)
-def test_products_are_narrow_and_no_cast_is_idle(precision):
+def test_matmuls_are_narrow_and_no_cast_is_idle(precision):
     core = narrowed(tiny_onnx("flan"), precision).core
-    products = [node for node in core.nodes if node.op in ("MatMul", "jagged_attention")]
-    assert {node.outputs[0].dtype.itemsize for node in products} == {2}
+    matmuls = [node for node in core.nodes if node.op in ("MatMul", "jagged_attention")]
+    assert {node.outputs[0].dtype.itemsize for node in matmuls} == {2}
     casts = [node for node in core.nodes if node.op == "Cast"]
     assert len({node.inputs[0].name for node in casts}) == len(casts)
     for node in casts:
@@ -77,7 +77,7 @@ def test_fp16_survives_a_feed_forward_that_overflows(tmp_path):
     assert not error_of(answers(model, inputs, torch.float16)[0], exact, mask) < 0.1
     path = export(model, tmp_path / "model.onnx")
     with engine_of(path, tmp_path, "torch", precision="fp16", max_seq_len=256) as engine:
-        assert "scaled 2 products" in notes_of(engine.config)
+        assert "scaled 2 matmuls" in notes_of(engine.config)
         # With three more bits than bf16, fp16 should be about eight times closer.
         assert_agrees(engine, model, inputs, dtype=torch.bfloat16, multiple=1 / 4)
 
@@ -122,7 +122,7 @@ class Angles(torch.nn.Module):
         return (positions[..., None].float() @ torch.tensor([[1.0, 0.1]])).cos()
 
 
-def test_a_product_of_positions_stays_wide(tmp_path):
+def test_a_matmul_of_positions_stays_wide(tmp_path):
     positions = torch.arange(2000)[None]
     path = export(Angles(), tmp_path / "model.onnx", inputs={"positions": positions})
     with engine_of(path, tmp_path, "torch", precision="bf16") as engine:

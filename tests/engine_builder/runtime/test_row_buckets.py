@@ -28,7 +28,7 @@ def engine_with(folder, after):
     def model(ids, offsets):
         return after(ops.jagged_embedding_bag(TABLE, ids, offsets), TABLE[ids])
 
-    source = export(folder, model, {"ids": IDS, "offsets": OFFSETS}, ("rows", "fenceposts"))
+    source = export(folder, model, {"ids": IDS, "offsets": OFFSETS}, ("rows", "entries"))
     return load_engine(build_engine(source, max_num_tokens=512)), model
 
 

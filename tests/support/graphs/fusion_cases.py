@@ -102,7 +102,7 @@ CASES = {
         "a = Gather(w0, ids)  b = Gather(w1, types)  c = Add(a, b)  y0 = RMSNormalization(c, wg)",
         "Rows",
     ),
-    "merged products": Case(
+    "merged matmuls": Case(
         "T[2, n, 20] x, T[20, 16] w0, T[20, 32] w1, T[20, 5] w2, T[16] wb",
         """a = MatMul(x, w0)  y0 = Add(wb, a)  b = MatMul(x, w1)  y1 = Softmax(b)
         y2 = MatMul(x, w2)""",
@@ -149,7 +149,7 @@ CASES = {
 
 
 def random_case(seed):
-    """A tangle of row-wise nodes, products and views, to find what the cases above do not."""
+    """A tangle of row-wise nodes, matmuls and views, to find what the cases above do not."""
     choose, values, body = Random(seed).choice, ["x"], ""
     for index in range(14):
         a, b, t, v = choose(values[-3:]), choose(values), f"t{index}", f"v{index}"

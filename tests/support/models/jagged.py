@@ -45,7 +45,7 @@ def two_sides(ids, offsets, values, lengths):
 
 
 def export_two_sides(folder):
-    axes = ("id_rows", "fenceposts", "value_rows", "users")
+    axes = ("id_rows", "entries", "value_rows", "users")
     outputs = ("cut", "pooled", "padded", "shifted")
     return export(folder, two_sides, two_sides_inputs([2, 3], [4, 0]), axes, outputs)
 

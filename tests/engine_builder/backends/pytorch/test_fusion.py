@@ -85,7 +85,7 @@ def interpret():
     outcomes = dict.fromkeys(CASES, "passed")
     for name, case in CASES.items():
         try:
-            # The interpreter's bf16 products are wrong, so bf16 is left to the GPU.
+            # The interpreter's bf16 matmuls are wrong, so bf16 is left to the GPU.
             check(
                 case, "float16", "cpu", "hopper", (0, 1, 67, 900 if case.gpu == "Linear" else 130)
             )

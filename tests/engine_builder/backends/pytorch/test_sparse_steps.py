@@ -1,4 +1,4 @@
-"""The torch backend's sparse products: their results, and when they are chosen."""
+"""The torch backend's sparse matmuls: their results, and when they are chosen."""
 
 import pytest
 import torch
@@ -28,7 +28,7 @@ def test_every_candidate_gives_the_blocks_answer(place, request):
         "sparsity: 'gate', 'up', 'down' and 1 more: sparse at 1-16 rows (2.00x), "
         "17-64 rows (2.00x), 65-256 rows (2.00x)"
     ]
-    # Three products. The gate's operands are copied once, to check its twin.
+    # Three matmuls. The gate's operands are copied once, to check its twin.
     assert calls == (3, 2)
     for result in results:
         assert_as_accurate(*result)
@@ -43,16 +43,16 @@ def test_a_size_runs_sparse_only_where_that_won():
         Span(257, 512, 0, aligned, 1.2),
     ]
     matmuls = [lambda x, span=span: span.last for span in spans]
-    product, short = (
+    matmul, short = (
         first_that_takes([by_rows(some, matmuls), lambda x: "dense"]) for some in (spans, spans[:1])
     )
     wanted = {0: "dense", 16: 16, 17: "dense", 128: "dense", 272: 512, 273: "dense", 4096: 512}
-    assert {rows: product(torch.empty(rows, 0)) for rows in wanted} == wanted
+    assert {rows: matmul(torch.empty(rows, 0)) for rows in wanted} == wanted
     assert short(torch.empty(17, 0)) == "dense"
 
 
 @pytest.mark.gpu
-def test_timing_reaches_every_size_and_refuses_a_wrong_product():
+def test_timing_reaches_every_size_and_refuses_a_wrong_matmul():
     weight = torch.ops.tensorrt_llm.sparse_prune(torch.randn(512, 256, device="cuda").bfloat16())
     sparse = SparseWeight(weight, None)
     spans = list(timed_spans(Linear([]), sparse, lambda x: x @ weight.T))

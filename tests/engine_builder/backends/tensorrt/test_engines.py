@@ -18,7 +18,8 @@ from support.servers.serving import serving
 from support.tensorrt import needs_any, notes_of, op_onnx
 
 from serrate.engine_builder import CheckError, EngineError, InputError, build_engine, load_engine
-from serrate.engine_builder.backends.tensorrt import plan_set, plan_step
+from serrate.engine_builder.backends.tensorrt import compile as compiling
+from serrate.engine_builder.backends.tensorrt import plan_step
 from serrate.engine_builder.inspection.cli import main as inspect_engine
 from serrate.engine_builder.runtime.cuda_graphs import buckets
 
@@ -216,7 +217,7 @@ def test_auto_warns_and_takes_torch_when_a_plan_fails_the_check(tmp_path, caplog
         for node in part.nodes:
             node.op = "Cos" if node.op == "Sin" else node.op
 
-    monkeypatch.setattr(plan_set, "make_plugin_layers", mistranslate)
+    monkeypatch.setattr(compiling, "make_plugin_layers", mistranslate)
     model = write_model(tmp_path, "g (float[n] x) => (float[n] y) { y = Sin(x) }")
     with pytest.raises(CheckError):
         build_engine(model, backend="tensorrt")

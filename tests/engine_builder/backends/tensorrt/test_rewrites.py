@@ -42,7 +42,7 @@ def run(graph, **inputs):
 
 
 def in_tf32(graph, **inputs):
-    """Runs the graph with 10 bits of mantissa in each operand of a product."""
+    """Runs the graph with 10 bits of mantissa in each operand of a matmul."""
     graph = graph.copy()
     for node in [node for node in graph.nodes if node.op in ("MatMul", "Gemm", "Conv")]:
         for index in (0, 1):
@@ -62,7 +62,7 @@ def in_tf32(graph, **inputs):
         ("Conv<pads = [1, 1]>(x, w, b)", (2, 16, 9), (8, 16, 3)),
     ],
 )
-def test_split_products_are_accurate_in_tf32(tmp_path, call, x, w):
+def test_split_matmuls_are_accurate_in_tf32(tmp_path, call, x, w):
     text = f"g (float{list(x)} x) => (float[] y) {{ y = {call} }}"
     graph, x = graph_of(tmp_path, text, w=normal(*w), b=normal(8)), normal(*x)
     exact, plain = run(graph, x=x)["y"], in_tf32(graph, x=x)["y"]
@@ -72,7 +72,7 @@ def test_split_products_are_accurate_in_tf32(tmp_path, call, x, w):
     assert np.linalg.norm(found - exact) < 2e-6 * np.linalg.norm(exact)
 
 
-def test_split_products_keep_infinity_and_nan(tmp_path):
+def test_split_matmuls_keep_infinity_and_nan(tmp_path):
     graph = graph_of(
         tmp_path, "g (float[3, 2] x) => (float[] y) { y = MatMul(x, w) }", w=normal(2, 4)
     )
@@ -82,7 +82,7 @@ def test_split_products_keep_infinity_and_nan(tmp_path):
     np.testing.assert_allclose(run(graph, x=x)["y"], expected, rtol=1e-5, atol=1e-6)
 
 
-def test_only_like_products_that_leave_the_plan_are_stacked(tmp_path):
+def test_only_like_matmuls_that_leave_the_plan_are_stacked(tmp_path):
     text = """g (float[n, 4] x) => (float[] q, float[] k, float[] a, float[] b, float[] z,
                                    float[] read, float[] odd) {
         q = MatMul(x, w1)  k = MatMul(x, w2)
