@@ -72,13 +72,13 @@ _SCAN_PLANS = [
 # The module under serrate.plugins, its constants, their values, and the calls that they affect.
 _SWEEPS: list[tuple[str, str, list[tuple], Callable[[], dict[str, Call]]]] = [
     (
-        "broadcast.launch",
+        "broadcast.broadcast_kernel",
         "FLAT_TILE FLAT_WARPS",
         [(1024, 4), (2048, 4), (4096, 4), (4096, 8)],
         lambda: _broadcast(False),
     ),
     (
-        "broadcast.launch",
+        "broadcast.broadcast_kernel",
         "TURNED_SIDE TURNED_WARPS",
         [(64, 4), (64, 8), (128, 8), (128, 16)],
         lambda: _broadcast(True),
@@ -93,11 +93,11 @@ _SWEEPS: list[tuple[str, str, list[tuple], Callable[[], dict[str, Call]]]] = [
         ],
         _bmm,
     ),
-    ("lanes.scan_plan", "SUMS", _SCAN_PLANS, lambda: _scan("cumsum")),
-    ("lanes.scan_plan", "MAXIMA", _SCAN_PLANS, lambda: _scan("cummax")),
-    ("lanes.scan_plan", "RANKS", _SCAN_PLANS, lambda: _scan("store_compressed")),
+    ("lanes.common", "SUMS", _SCAN_PLANS, lambda: _scan("cumsum")),
+    ("lanes.common", "MAXIMA", _SCAN_PLANS, lambda: _scan("cummax")),
+    ("lanes.common", "RANKS", _SCAN_PLANS, lambda: _scan("store_compressed")),
     (
-        "sparse.tile_kernel",
+        "sparse.semi_structured_kernel",
         "DOWN ACROSS WARPS",
         [(16, 16, 8), (16, 16, 4), (8, 16, 4), (16, 32, 8), (16, 16, 2)],
         _tile,
