@@ -46,10 +46,8 @@ def _engine_steps(x: torch.Tensor, weight: torch.Tensor) -> dict[str, Call]:
     from serrate.engine_builder.backends.pytorch.fusion import nodes as fused_nodes
     from serrate.engine_builder.backends.pytorch.linear import sparse_matmuls
 
-    sparse, few = (
-        sparse_matmuls.SparseWeight(weight, None),
-        len(x) <= sparse_matmuls.KERNEL_ROWS[-1],
-    )
+    sparse = sparse_matmuls.SparseWeight(weight, None)
+    few = len(x) <= sparse_matmuls.KERNEL_ROWS[-1]
     algorithm = None if few else sparse.searched(x[: sparse_matmuls.MOST_ROWS_SEARCHED])
     steps = {}
     for name, column_major in (("engine step", True), ("engine step, row-major", False))[: 2 - few]:

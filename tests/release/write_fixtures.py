@@ -62,8 +62,8 @@ def write_encoder(target, scratch, model, dtype, **options):
         # An engine gives zeros at masked positions.
         return lambda r: {"last_hidden_state": encoder(**r) * r["attention_mask"][..., None]}
 
-    source = text.model(text.Encoder(model), scratch / "model.onnx")
-    build_engine(source, target, **ENCODER_LIMITS, **options)
+    source = text.export(text.Encoder(model), scratch / "model.onnx")
+    build_engine(source, target, **ENCODER_LIMITS | options)
     save_answers(target, map(request, MASKS), hugging_face(torch.float64), hugging_face(dtype))
 
 
@@ -82,7 +82,9 @@ def write_sparse(target, scratch):
 
 def write_tensorrt(target, scratch):
     model = text.tiny_model("t5", num_layers=1)
-    write_encoder(target, scratch, model, torch.float16, backend="tensorrt", precision="fp16")
+    # TensorRT-RTX 1.4 is wrong for this model at 40 tokens on an H100, so no release loads that.
+    options = {"backend": "tensorrt", "precision": "fp16", "max_num_tokens": 32}
+    write_encoder(target, scratch, model, torch.float16, **options)
 
 
 def write_jagged(target, scratch):
@@ -97,7 +99,7 @@ def write_jagged(target, scratch):
     model = Ranker().eval()
     requests = [request([3, 1], [2, 4]), request([11], [1]), request([0, 5, 2], [3, 0, 2])]
     axes = zip(requests[0], ("history_rows", "offsets", "candidate_rows", "users"), strict=True)
-    source = text.model(
+    source = text.export(
         model,
         scratch / "model.onnx",
         inputs=requests[0],
@@ -161,7 +163,7 @@ def write_ops(target, scratch):
         for member in old.infolist():
             if not member.filename.endswith(".debug_pkl"):
                 new.writestr(member.filename, old.read(member), member.compress_type)
-    source = text.model(
+    source = text.export(
         model,
         scratch / "ops.onnx",
         dynamo=True,

@@ -127,7 +127,7 @@ def test_a_bag_plus_an_input_for_each_user_is_merged(tmp_path):
     for part in merger.split(together, [engine.validate(inputs)] * 2):
         np.testing.assert_allclose(part["y"], 2 * inputs["user"], atol=1e-5)
     # The largest size spreads its rows over several sequences.
-    assert all(sizes["rows"] <= 1024 * sizes["users"] for sizes in engine.config.check.sizes)
+    assert all(sizes["rows"] <= 1024 * sizes["users"] for sizes in engine.config.check.largest)
 
 
 def test_offsets_from_other_arithmetic_are_checked_as_the_model_runs(tmp_path):

@@ -106,21 +106,21 @@ def heap_bytes():
 
 def memory_growth(engine, make_inputs, runs=10_000):
     """Bytes gained in PyTorch's allocator, on the host and in its heap, after the first fifth of
-    the runs. The heap counts at its lowest, as TensorRT-RTX's cache fills and is dropped in turns.
+    the runs. The host counts at its lowest, as TensorRT-RTX's cache fills and is dropped in turns.
 
     TensorRT's own GPU memory shows only in the device's total, which other processes change too.
     """
-    random, marks, heap = np.random.default_rng(0), [], []
+    random, marks, host = np.random.default_rng(0), [], []
     for count in (runs // 5, runs - runs // 5):
         for run in range(count):
             engine.run(make_inputs(random))
             if run % 20 == 0:
-                heap.append(heap_bytes())
+                host.append((resident_bytes(), heap_bytes()))
         gc.collect()
-        free, _ = torch.cuda.mem_get_info()
-        marks.append(np.array([torch.cuda.memory_reserved(), resident_bytes(), -free]))
-    lows = [fifth.min() for fifth in np.array_split(heap, 5)]
-    growth = np.append(marks[1] - marks[0], lows[-1] - lows[1])
+        marks.append(np.array([torch.cuda.memory_reserved(), -torch.cuda.mem_get_info()[0]]))
+    lows = [fifth.min(0) for fifth in np.array_split(host, 5)]
+    (reserved, device), (resident, heap) = marks[1] - marks[0], lows[-1] - lows[1]
+    growth = np.array([reserved, resident, device, heap])
     print("growth in bytes:", growth)
     if "PYTEST_XDIST_WORKER" not in os.environ:
         assert growth[2] <= 2**24
