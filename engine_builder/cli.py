@@ -64,6 +64,8 @@ def _parser() -> argparse.ArgumentParser:
         metavar="FILE.npz",
         help="inputs for the check, in place of drawn ones; TorchScript needs them",
     )
+    add("--ignore-auto-map", action="store_true", help="build the native form of a model with code")
+    add("--no-fusion", action="store_true", help="leave attention as it is written")
     add("--keep-padding", action="store_true", help="compute padded positions too")
     add("--no-check", action="store_true", help="do not compare the engine with the model")
     add("--memPoolSize", metavar="workspace:MiB", help="TensorRT's workspace limit")

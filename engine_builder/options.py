@@ -44,6 +44,8 @@ class BuildOptions:
     workspace_bytes: int | None = None
     sparsity: str = "auto"
     pooling: str | None = None
+    no_fusion: bool = False
+    ignore_auto_map: bool = False
 
     def __post_init__(self) -> None:
         named = {"backend": BACKENDS, "precision": (*PRECISION_NAMES, None), "sparsity": SPARSITIES}

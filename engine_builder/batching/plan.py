@@ -46,7 +46,9 @@ class Plan(NamedTuple):
 
 
 class Planner:
-    def __init__(self, config: EngineConfig) -> None:
+    def __init__(self, config: EngineConfig, merge: bool = True) -> None:
+        """Without `merge`, every piece runs alone. A large request is cut either way."""
+        self._merge = merge
         self.merger = Merger(config, pad=config.check.batchable_across_lengths)
         self._has_sequences = self.merger.possible
         self._merges = config.check.batchable and self._has_sequences
@@ -61,7 +63,7 @@ class Planner:
         if known := self._by_shapes.get(shapes):
             load, key = known
             self._rules.check_values(inputs, load.sizes)
-            return Plan([Piece(inputs, self._trimmed(inputs, load), key)])
+            return Plan([Piece(inputs, self._trimmed(inputs, load), key if self._merge else None)])
         try:
             sizes, refusal = self._rules.sizes(inputs), None
         except InputError as error:
@@ -77,7 +79,7 @@ class Planner:
             self._by_shapes[shapes] = load, key
         whole = Piece(inputs, self._trimmed(inputs, load), key)
         if refusal is None and self._fits(whole.load, load.area):
-            return Plan([whole])
+            return Plan([whole if self._merge else whole._replace(key=None)])
         if whole.key is None or not self._layout.can_cut(inputs):
             if refusal is not None:
                 raise InputError(refusal)
@@ -99,7 +101,7 @@ class Planner:
 
     def _piece(self, inputs: Arrays) -> Piece:
         load, key = self._untrimmed(self._rules.sizes(inputs))
-        return Piece(inputs, self._trimmed(inputs, load), key)
+        return Piece(inputs, self._trimmed(inputs, load), key if self._merge else None)
 
     def _untrimmed(self, sizes: dict[str, int]) -> tuple[Load, Hashable]:
         layout = self._layout

@@ -21,7 +21,7 @@ from ..graph.ir import Graph, Tensor
 from ..graph.plugin_nodes import op_of
 from ..graph.walk import Declined, unique
 from ..options import BuildOptions
-from .attention.fuse import fuse_attention
+from .attention.fuse import Fusion, fuse_attention
 from .packing.pack import pack_tokens
 from .packing.padding import find_padding
 from .precision import narrow, own_precision, widen_inside
@@ -54,12 +54,14 @@ def rewrite_source(source: Graph, options: BuildOptions) -> Rewritten:
     rules += [rule for rule in declared_rules(graph, declared) if rule not in rules]
     layout = BatchLayout(inputs, rules)
     limits = limits_from_graph(graph, layout, caps, options)
-    logger.info("fusing attention")
-    fusion = fuse_attention(graph, limits)
+    fusion = Fusion([], [], [])
+    if not options.no_fusion:
+        logger.info("fusing attention")
+        fusion = fuse_attention(graph, limits)
     collapse_layouts(graph)
     padding, masks = find_padding(graph, fusion.layers, rules, limits)
     computed = watch_computed_values(graph, {id(layer.node) for layer in fusion.layers})
-    notes = fusion.notes()
+    notes = ["attention: left as written (--no-fusion)"] if options.no_fusion else fusion.notes()
     if fusion.layers:
         packing = pack_tokens(graph, fusion.layers, limits, padding, options.keep_padding)
         limits.counts_packed_tokens = packing.removed and len(limits.token_dims) == 1
