@@ -21,7 +21,7 @@ from .check.sizes import verify_largest
 from .check.text import check_text
 from .errors import BackendError, BuildError, CheckError, EngineError
 from .format import folder
-from .format.cases import Case, write_cases
+from .format.cases import Case, LongCase, write_cases
 from .format.config import EngineConfig
 from .graph.edit import copy_graph
 from .graph.files import read_graph, write_graph
@@ -47,6 +47,7 @@ class _Draft(NamedTuple):
 
     folder: Path
     cases: Sequence[Case]
+    long: LongCase | None
     options: BuildOptions
 
 
@@ -98,8 +99,8 @@ def _write_graph(source: Source, backend: Backend, staging: Path) -> tuple[Engin
     notes = [*rewritten.config.notes, *widened, *pruning, *answers.notes, *scaled, *packed]
     config = replace(rewritten.config, precision=precision, check=answers.record, notes=notes)
     if not options.no_check:
-        write_cases(answers.cases, config, staging / folder.CASES)
-    return config, _Draft(staging, answers.cases, options)
+        write_cases(answers.cases, config, staging / folder.CASES, answers.long)
+    return config, _Draft(staging, answers.cases, answers.long, options)
 
 
 def _choose_precision(source: Source, backend: Backend) -> tuple[str, list[str]]:
@@ -131,7 +132,7 @@ def _compile_with_any(
 
 def _compile(backend: Backend, config: EngineConfig, draft: _Draft) -> EngineConfig:
     """Compile and check what was written, so that the check sees what a load will."""
-    staging, cases, options = draft
+    staging, cases, long, options = draft
     graph = read_graph(staging / folder.GRAPH)
     notes = backend.compile(*main_part(graph, config.limits), staging, config.workspace_bytes)
     config = replace(
@@ -149,7 +150,7 @@ def _compile(backend: Backend, config: EngineConfig, draft: _Draft) -> EngineCon
         if options.no_check:
             return replace(config, notes=notes)
         logger.info("checking it against the source model")
-        record = verify_engine(engine, cases)
+        record = verify_engine(engine, cases, long)
         if options.samples is None:
             logger.info("running it at its limits")
             record = replace(record, largest=verify_largest(engine, cases))
@@ -167,7 +168,7 @@ def _add_tokenizer(text: "TextModel", config: EngineConfig, draft: _Draft) -> En
     """Store the tokenizer, and check the whole engine from text to answer."""
     from .sources.text.model import libraries_quiet
 
-    staging, _, options = draft
+    staging, options = draft.folder, draft.options
     tokenizer = text.loaded.tokenizer.backend_tokenizer.to_str()
     (staging / folder.TOKENIZER).write_text(tokenizer, encoding="utf-8")
     config = replace(config, text=text.config)

@@ -13,7 +13,7 @@ from ..plugins import OPS
 from .backends.registry import BACKENDS
 from .errors import BuildError, EngineError
 from .format import folder
-from .format.cases import read_cases
+from .format.cases import read_cases, read_long_case
 from .format.config import EngineConfig
 from .graph.files import read_graph
 from .runtime.assemble import device_name, engine_from_graph
@@ -57,7 +57,9 @@ def load_engine(path: str | PathLike[str], device: str | torch.device | None = N
         stale = compiled != path or config.check.device != device_name(chosen)
         if config.check.status != "off" and stale:
             logger.info("checking %r on %s", str(path), device_name(chosen))
-            engine.config.check = verify_engine(engine, read_cases(config, path / folder.CASES))
+            stored = path / folder.CASES
+            cases, long = read_cases(config, stored), read_long_case(config, stored)
+            engine.config.check = verify_engine(engine, cases, long)
     except BuildError as error:
         raise EngineError(f"cannot load {str(path)!r}: {error}") from error
     return engine

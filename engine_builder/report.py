@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from .format.config import CheckRecord, EngineConfig, TensorInfo
+from .format.config import AT_LIMIT, CheckRecord, EngineConfig, LongCheck, TensorInfo
 
 
 def report_from_config(path: Path, config: EngineConfig) -> str:
@@ -59,6 +59,18 @@ def _check(record: CheckRecord) -> Iterator[str]:
                 f"error of {name}: {error.engine:.1e} "
                 f"(PyTorch's own {own}, allowed {error.allowed:.1e})"
             )
+        if record.long is not None:
+            yield _long_check(record.long)
+
+
+def _long_check(long: LongCheck) -> str:
+    sizes = ", ".join(f"{name} {size}" for name, size in long.sizes.items())
+    why = long.reason if long.reason == AT_LIMIT else f"as {long.reason}"
+    line = f"longest sequence compared: {sizes}, {why}"
+    if not long.errors:
+        return line
+    worst = max(long.errors.values(), key=lambda error: (error.engine or 0) / error.allowed)
+    return f"{line}; error {worst.engine:.1e} (allowed {worst.allowed:.1e})"
 
 
 def listed(names: Sequence[str]) -> str:

@@ -15,7 +15,7 @@ from ..batching.draw import Inputs, draw_inputs
 from ..batching.merge import find_merging
 from ..batching.validate import InputRules
 from ..errors import BuildError, CheckError, InputError, InvalidInputs
-from ..format.cases import Case
+from ..format.cases import Case, LongCase
 from ..format.config import CheckRecord, EngineConfig, Merging
 from ..format.dims import plain
 from ..format.dtypes import BF16, FP32
@@ -32,6 +32,7 @@ from ..runtime.transfers import InputTensors
 from ..sources.samples import load_samples
 from ..sources.source import Source
 from ..sources.torchscript.module import SavedModule
+from .long import long_answer, stored_long_case
 from .origins import drift_notes, take_module_answers, verify_conversion
 from .reference import Reference, allowed_errors
 from .sizes import small_sizes
@@ -49,6 +50,7 @@ class Answers:
     peaks: dict[str, float]
     record: CheckRecord
     notes: list[str]
+    long: LongCase | None = None
 
 
 def reference_answers(
@@ -60,7 +62,18 @@ def reference_answers(
 ) -> Answers:
     """PyTorch's own error at `precision` is measured on `device`."""
     annotate_shapes(source.graph)
-    answers, config = _run_source(source, rewritten, precision), rewritten.config
+    options, config, long = source.options, rewritten.config, None
+    needs_peaks = precision == "fp16" != config.precision
+    answers = Answers([], {}, CheckRecord("off"), [])
+    if needs_peaks or not options.no_check:
+        logger.info("running the source model")
+        reference = Reference(source.graph, needs_peaks)
+        answers = _run_source(reference, source, rewritten)
+        if answers.cases:
+            long, found = long_answer(reference, source.graph, config, answers.cases)
+            answers = replace(answers, record=replace(answers.record, long=found))
+        # Its copy of the weights makes room for PyTorch's.
+        del reference
     cases, record, notes = answers.cases, answers.record, list(answers.notes)
     if source.onnx_file is not None:
         written = source.graph if unpruned is None else unpruned
@@ -76,18 +89,18 @@ def reference_answers(
             notes.append("source: TorchScript, and the check is against the module itself")
         sizes = [BatchLayout.of(config).sizes(case.inputs) for case in cases]
         record = replace(record, status="pending", sizes=sizes, errors=errors)
+    if long is not None and record.long is not None:
+        for keep in rewritten.keeps:
+            _leave_out_padding([long], rewritten.graph, keep, config)
+        stored, found = stored_long_case(long, record.long, record.errors)
+        answers, record = replace(answers, long=stored), replace(record, long=found)
     if unpruned is not None:
         notes += drift_notes(unpruned, cases)
     return replace(answers, record=record, notes=notes)
 
 
-def _run_source(source: Source, rewritten: Rewritten, precision: str) -> Answers:
+def _run_source(reference: Reference, source: Source, rewritten: Rewritten) -> Answers:
     options, config = source.options, rewritten.config
-    needs_peaks = precision == "fp16" != config.precision
-    if options.no_check and not needs_peaks:
-        return Answers([], {}, CheckRecord("off"), [])
-    logger.info("running the source model")
-    reference = Reference(source.graph, needs_peaks)
     cases = cases_from_source(reference, rewritten, options, source.module)
     if options.no_check:
         return Answers([], reference.peaks, CheckRecord("off"), [])

@@ -30,7 +30,7 @@ FLOORS = {FP32: 5e-5, FP16: 2e-3, BF16: 1.6e-2}
 CEILING = 0.25
 # PyTorch's error is taken with the `torch` backend's operators, so a wrong one must not excuse
 # itself. Only a model that quantises turns fp32's roundings into more than this.
-_FP32_CEILING = 1e-3
+FP32_CEILING = 1e-3
 _QUANTISERS = ("QuantizeLinear", "DynamicQuantizeLinear", "Round")
 # In fp16, an error this large comes from overflow, not rounding.
 _OVERFLOWED = 0.05
@@ -92,7 +92,7 @@ def allowed_errors(
     errors = {}
     for tensor in source.outputs:
         name = tensor.name
-        floor, ceiling = FLOORS[dtype], _FP32_CEILING if exact else CEILING
+        floor, ceiling = FLOORS[dtype], FP32_CEILING if exact else CEILING
         if not is_float(cases[0].expected[name].dtype):
             # Rounding can flip a near tie, so a narrow engine may differ in a few whole numbers.
             floor, ceiling = 0.0 if dtype == FP32 else 0.02, CEILING

@@ -1,7 +1,4 @@
-"""Chooses the sizes at which an engine is exercised, and runs it at its limits.
-
-There the source model would be too slow to compare with.
-"""
+"""Chooses the sizes at which an engine is exercised, and runs it at its limits."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -47,6 +44,18 @@ def largest_sizes(config: EngineConfig, on_gpu: bool) -> list[dict[str, int]]:
             sizes = _sizes(config, min([cdiv(span.max, _CPU_SEQUENCE_ROWS), *most]), 1)
         found.append(_within_budget(config, sizes | {name: span.max}, name))
     return _distinct(found)
+
+
+def long_sizes(
+    config: EngineConfig, along: Sequence[str], length: int, checked: Sequence[Mapping[str, int]]
+) -> dict[str, int]:
+    """One sequence with `length` along these dimensions, and the others as in a checked case."""
+    dims, counting = config.limits.dims, BatchLayout.of(config).sequences
+    sizes = dict(checked[-1]) | {dim: max(dims[dim].min, 1 + n) for dim, n in counting.items()}
+    for dim in along:
+        peers = [other for other in along if all(s[other] == s[dim] for s in checked)]
+        sizes[dim] = max(dims[dim].min, min(length, *(dims[peer].max for peer in peers)))
+    return _within_budget(config, sizes, None)
 
 
 def usual_sizes(config: EngineConfig) -> dict[str, int]:

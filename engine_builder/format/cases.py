@@ -8,7 +8,13 @@ from pathlib import Path
 import numpy as np
 
 from .config import EngineConfig
+from .dims import parse_dim, shape_at
 from .dtypes import BF16, FP32, is_float
+
+# A prime, so that the rows of an input that repeats at this period all differ.
+_PERIOD = 32749
+_KEPT_VALUES = 2**15
+_LONG = "long"
 
 
 @dataclass
@@ -17,6 +23,44 @@ class Case:
     expected: dict[str, np.ndarray]
     # For an output with a value for each token: which tokens are not padding.
     compared: dict[str, np.ndarray]
+
+
+@dataclass
+class LongCase(Case):
+    """It is stored in little space: its floats repeat, and it has only some of each answer."""
+
+    # Of the whole outputs.
+    shapes: dict[str, np.ndarray]
+
+    def kept_of(self, name: str, found: np.ndarray) -> np.ndarray:
+        """The values that `expected` has. An output of another shape gets yet another."""
+        fits = list(found.shape) == self.shapes[name].tolist()
+        return _spread(found, len(self.expected[name])) if fits else found.reshape(1, -1)
+
+
+def repeated(values: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+    """Floats of this shape that repeat the first of `values`. Whole numbers stay as they are."""
+    return np.resize(values.flat[:_PERIOD], shape) if is_float(values.dtype) else values
+
+
+def thinned(case: Case) -> LongCase:
+    count = max(_KEPT_VALUES // len(case.expected), _KEPT_VALUES // 8)
+    long = LongCase(case.inputs, {}, {}, {})
+    for name, values in case.expected.items():
+        long.shapes[name] = np.array(values.shape, np.int64)
+        long.expected[name] = _spread(values, count)
+        if (kept := case.compared.get(name)) is not None:
+            kept = np.expand_dims(kept, tuple(range(kept.ndim, values.ndim)))
+            long.compared[name] = _spread(np.broadcast_to(kept, values.shape), count)
+    return long
+
+
+def _spread(values: np.ndarray, count: int) -> np.ndarray:
+    """One value from each of `count` equal stretches, at a place that moves over the columns."""
+    if values.size <= count:
+        return values.flatten()
+    edges = np.arange(count + 1) * values.size // count
+    return values.flat[edges[:-1] + np.arange(count) * _PERIOD % np.diff(edges)]
 
 
 def output_scales(cases: Sequence[Case]) -> dict[str, float]:
@@ -66,28 +110,50 @@ def _rms(values: np.ndarray) -> float:
     return float(np.sqrt(np.mean(np.square(values)))) if values.size else 0.0
 
 
-def write_cases(cases: Sequence[Case], config: EngineConfig, path: Path) -> None:
+def write_cases(
+    cases: Sequence[Case], config: EngineConfig, path: Path, long: LongCase | None = None
+) -> None:
     arrays = {}
-    for number, case in enumerate(cases):
+    for label, case in (*enumerate(cases), (_LONG, long)):
         for group, names in _groups(config).items():
             for index, name in enumerate(names):
-                if (values := getattr(case, group).get(name)) is not None:
-                    wide = values.astype(FP32) if values.dtype == BF16 else values
-                    arrays[f"{number}.{group}.{index}"] = wide
+                if (values := getattr(case, group, {}).get(name)) is None:
+                    continue
+                if case is long and group == "inputs":
+                    values = repeated(values, [min(values.size, _PERIOD)])
+                wide = values.astype(FP32) if values.dtype == BF16 else values
+                arrays[f"{label}.{group}.{index}"] = wide
     np.savez(path, allow_pickle=False, **arrays)
 
 
 def read_cases(config: EngineConfig, path: Path) -> list[Case]:
+    cases = {str(number): Case({}, {}, {}) for number in range(len(config.check.sizes))}
+    _fill(cases, config, path)
+    return list(cases.values())
+
+
+def read_long_case(config: EngineConfig, path: Path) -> LongCase | None:
+    if (record := config.check.long) is None or not record.errors:
+        return None
+    case = LongCase({}, {}, {}, {})
+    _fill({_LONG: case}, config, path)
+    for info in config.inputs:
+        shape = shape_at(map(parse_dim, info.shape or ()), record.sizes)
+        case.inputs[info.name] = repeated(case.inputs[info.name], shape)
+    return case
+
+
+def _fill(cases: Mapping[str, Case], config: EngineConfig, path: Path) -> None:
     with np.load(path, allow_pickle=False) as file:
-        cases = [Case({}, {}, {}) for _ in config.check.sizes]
-        for key, values in file.items():
-            number, group, index = key.split(".")
-            if group == "inputs":
-                values = values.astype(config.inputs[int(index)].dtype)
-            getattr(cases[int(number)], group)[_groups(config)[group][int(index)]] = values
-    return cases
+        for key in file:
+            label, group, index = key.split(".")
+            if label in cases:
+                values = file[key]
+                if group == "inputs":
+                    values = values.astype(config.inputs[int(index)].dtype)
+                getattr(cases[label], group)[_groups(config)[group][int(index)]] = values
 
 
 def _groups(config: EngineConfig) -> Mapping[str, list[str]]:
     inputs, outputs = ([info.name for info in infos] for infos in (config.inputs, config.outputs))
-    return {"inputs": inputs, "expected": outputs, "compared": outputs}
+    return {"inputs": inputs, "expected": outputs, "compared": outputs, "shapes": outputs}

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 FORMAT_VERSION = 1
+# The reason of a `LongCheck` that nothing cut short.
+AT_LIMIT = "the limit"
 
 # Which requests can share a run and keep their answers, from the least to the most.
 Merging = Literal["never", "same_length", "any_length"]
@@ -77,6 +79,17 @@ class OutputError:
 
 
 @dataclass
+class LongCheck:
+    """The longest sequence that is compared with the source."""
+
+    sizes: dict[str, int]
+    # Why it is no longer.
+    reason: str
+    # Empty if it is one of the small cases.
+    errors: dict[str, OutputError] = field(default_factory=dict)
+
+
+@dataclass
 class CheckRecord:
     # "pending": it runs on load, because the build had no GPU. "off": --no-check.
     status: Literal["passed", "pending", "off"]
@@ -91,6 +104,8 @@ class CheckRecord:
     source_merging: Merging = "never"
     # Where it passed. On another device it runs again.
     device: str | None = None
+    # None for a model with no sequence.
+    long: LongCheck | None = None
 
 
 @dataclass

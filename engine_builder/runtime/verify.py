@@ -10,14 +10,16 @@ import torch
 
 from ..batching.merge import find_merging
 from ..errors import CheckError, EngineError, InputError
-from ..format.cases import Case, error_of, output_scales
-from ..format.config import CheckRecord, Merging, OutputError
+from ..format.cases import Case, LongCase, error_of, output_scales
+from ..format.config import CheckRecord, LongCheck, Merging, OutputError
 from ..graph.conversions import TORCH_FROM_NUMPY
 from .assemble import device_name
 from .engine import Engine
 
 
-def verify_engine(engine: Engine, cases: Sequence[Case]) -> CheckRecord:
+def verify_engine(
+    engine: Engine, cases: Sequence[Case], long: LongCase | None = None
+) -> CheckRecord:
     """The engine's record, passed. Raises `CheckError` on NaN or drift."""
     record, scales = engine.config.check, output_scales(cases)
     worst = dict.fromkeys(scales, 0.0)
@@ -29,6 +31,8 @@ def verify_engine(engine: Engine, cases: Sequence[Case]) -> CheckRecord:
                 if error > record.errors[name].allowed:
                     raise _drift(engine, name, sizes, error, record.errors[name])
                 worst[name] = max(worst[name], error)
+    if long is not None and record.long is not None:
+        record = replace(record, long=_verify_long(engine, long, record.long, scales))
     merging = record.source_merging
     if merging != "never":
         # Each of the two runs has its own error.
@@ -43,6 +47,19 @@ def verify_engine(engine: Engine, cases: Sequence[Case]) -> CheckRecord:
         batchable_across_lengths=merging == "any_length",
         device=device_name(engine.device),
     )
+
+
+def _verify_long(
+    engine: Engine, case: LongCase, record: LongCheck, scales: Mapping[str, float]
+) -> LongCheck:
+    errors = {}
+    for name, found in checked_run(engine, case.inputs, record.sizes).items():
+        error = error_of(case, name, case.kept_of(name, found), scales[name])
+        if error > record.errors[name].allowed:
+            drift = _drift(engine, name, record.sizes, error, record.errors[name])
+            raise CheckError(f"{drift}. It agrees on short inputs, so lower limits may do too")
+        errors[name] = replace(record.errors[name], engine=error)
+    return replace(record, errors=errors)
 
 
 def describe_sizes(sizes: Mapping[str, int]) -> str:

@@ -1,0 +1,103 @@
+"""Takes the source's answer for one long sequence, as small inputs cannot show a threshold."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from ..batching.draw import Inputs, draw_inputs
+from ..errors import InvalidInputs
+from ..format.cases import Case, LongCase, repeated, thinned
+from ..format.config import AT_LIMIT, EngineConfig, LongCheck, OutputError
+from ..format.dims import is_known
+from ..format.layout import BatchLayout
+from ..graph.edit import copy_graph
+from ..graph.ir import Graph
+from ..graph.walk import present
+from ..passes.simplify import simplify
+from ..runtime.verify import describe_sizes
+from .cost import Cost, cost_of
+from .reference import CEILING, FP32_CEILING, Reference
+from .sizes import long_sizes
+
+# An encoder of BERT-base's size reaches 1,024 tokens.
+BUDGET = Cost(work=2 * 10**11, memory=2**30)
+
+logger = logging.getLogger("serrate")
+
+
+def long_answer(
+    reference: Reference, source: Graph, config: EngineConfig, cases: Sequence[Case]
+) -> tuple[Case | None, LongCheck | None]:
+    """The case, unless a small one is as long, and what the report says of it."""
+    layout = BatchLayout.of(config)
+    if not (dims := _sequence_dims(layout)):
+        return None, None
+    checked = [layout.sizes(case.inputs) for case in cases]
+    reached, longest = max(
+        (_longest_sequence(layout, case, dims), n) for n, case in enumerate(cases)
+    )
+    limit = max(config.limits.dims[dim].max for dim in dims)
+    shaped, reason = _with_all_shapes(source, layout), AT_LIMIT
+    for length in _lengths(limit, reached):
+        sizes = long_sizes(config, dims, length, checked)
+        cost = cost_of(shaped, sizes)
+        if cost.work > BUDGET.work or cost.memory > BUDGET.memory:
+            short_of = "memory" if cost.memory > BUDGET.memory else "time"
+            reason = f"the source would take too much {short_of} at {length}"
+            continue
+        logger.info("running the source model at %s", describe_sizes(sizes))
+        inputs = _inputs(config, sizes, cases)
+        try:
+            return Case(inputs, reference(inputs), {}), LongCheck(sizes, reason)
+        except InvalidInputs as error:
+            reason = f"the source fails on inputs drawn at {length} ({error})"
+    return None, LongCheck(checked[longest], reason)
+
+
+def stored_long_case(
+    case: Case, record: LongCheck, errors: Mapping[str, OutputError]
+) -> tuple[LongCase, LongCheck]:
+    """The case in the few values that are kept, and the record with what each output may be off.
+
+    PyTorch's own error at this length would be no measure: in bf16 it rounds the positions.
+    """
+    allowed = {
+        name: replace(error, allowed=min(CEILING, max(2 * error.allowed, FP32_CEILING)))
+        for name, error in errors.items()
+    }
+    return thinned(case), replace(record, errors=allowed)
+
+
+def _sequence_dims(layout: BatchLayout) -> list[str]:
+    """Without a length or rows, the other axes stand in, as the frames of a spectrogram."""
+    roles = layout.roles
+    along = [dim for dim in roles if roles[dim] in ("length", "rows")]
+    return along or [dim for dim in roles if roles[dim] == "other"]
+
+
+def _longest_sequence(layout: BatchLayout, case: Case, dims: Sequence[str]) -> int:
+    sizes = layout.sizes(case.inputs)
+    for dim, starts in layout.row_starts(case.inputs).items():
+        sizes[dim] = int(np.diff(starts).max(initial=0))
+    return max(sizes[dim] for dim in dims)
+
+
+def _lengths(limit: int, reached: int) -> list[int]:
+    """The limit, then each power of two below it, while they are longer than the small cases."""
+    powers = (2**n for n in reversed(range((limit - 1).bit_length())))
+    return [length for length in (limit, *powers) if length > reached]
+
+
+def _with_all_shapes(source: Graph, layout: BatchLayout) -> Graph:
+    """Some shapes are known only after constants are folded."""
+    made = (tensor for node in source.nodes for tensor in present(node.outputs))
+    if not all(is_known(tensor.shape, layout.dims) for tensor in made):
+        simplify(source := copy_graph(source))
+    return source
+
+
+def _inputs(config: EngineConfig, sizes: Mapping[str, int], cases: Sequence[Case]) -> Inputs:
+    drawn = draw_inputs(config, sizes, padded=False)
+    return {name: repeated(values, values.shape) for name, values in drawn.items()}
