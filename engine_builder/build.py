@@ -6,6 +6,7 @@ Each stage returns what it found. None changes a config that it was given.
 import logging
 from collections.abc import Sequence
 from dataclasses import fields, replace
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -17,7 +18,7 @@ from .backends.base import Backend
 from .backends.program import choice_notes
 from .backends.registry import BACKENDS, backends_to_try
 from .check.answers import reference_answers
-from .check.sizes import verify_largest
+from .check.largest import verify_largest
 from .check.text import check_text
 from .errors import BackendError, BuildError, CheckError, EngineError
 from .format import folder
@@ -25,6 +26,7 @@ from .format.cases import Case, LongCase, write_cases
 from .format.config import EngineConfig
 from .graph.edit import copy_graph
 from .graph.files import read_graph, write_graph
+from .graph.watch import watched
 from .options import BuildOptions
 from .passes.precision import own_precision
 from .passes.rewrite import rewrite_source, set_precision
@@ -34,6 +36,7 @@ from .runtime.engine import Engine
 from .runtime.parts import main_part
 from .runtime.verify import verify_engine
 from .sources.names import default_target, refuse_wrong_path
+from .sources.onnx_file import read_source
 from .sources.source import Source, read_model
 
 if TYPE_CHECKING:
@@ -48,6 +51,8 @@ class _Draft(NamedTuple):
     folder: Path
     cases: Sequence[Case]
     long: LongCase | None
+    # The ONNX file, to ask if the engine fails at its limits. TorchScript is not run there.
+    source: Path | None
     options: BuildOptions
 
 
@@ -68,7 +73,7 @@ def build_engine(
     backends = backends_to_try(chosen.backend)
     target = default_target(model) if output is None else Path(output)
     folder.refuse_foreign_files(target)
-    with TemporaryDirectory(prefix="serrate-") as scratch:
+    with TemporaryDirectory(prefix="serrate-") as scratch, watched():
         source = read_model(model, chosen, Path(scratch))
         with folder.staged_folder(target) as staging:
             config, draft = _write_graph(source, backends[0], staging)
@@ -96,11 +101,12 @@ def _write_graph(source: Source, backend: Backend, staging: Path) -> tuple[Engin
     scaled = set_precision(rewritten, precision, answers.peaks)
     packed = [] if options.sparsity == "off" else pack_sparse_weights(rewritten.graph)
     write_graph(rewritten.graph, staging / folder.GRAPH, folder.WEIGHTS)
-    notes = [*rewritten.config.notes, *widened, *pruning, *answers.notes, *scaled, *packed]
+    notes = [*source.notes, *rewritten.config.notes, *widened]
+    notes += [*pruning, *answers.notes, *scaled, *packed]
     config = replace(rewritten.config, precision=precision, check=answers.record, notes=notes)
     if not options.no_check:
         write_cases(answers.cases, config, staging / folder.CASES, answers.long)
-    return config, _Draft(staging, answers.cases, answers.long, options)
+    return config, _Draft(staging, answers.cases, answers.long, source.onnx_file, options)
 
 
 def _choose_precision(source: Source, backend: Backend) -> tuple[str, list[str]]:
@@ -132,7 +138,7 @@ def _compile_with_any(
 
 def _compile(backend: Backend, config: EngineConfig, draft: _Draft) -> EngineConfig:
     """Compile and check what was written, so that the check sees what a load will."""
-    staging, cases, long, options = draft
+    staging, cases, long, source, options = draft
     graph = read_graph(staging / folder.GRAPH)
     notes = backend.compile(*main_part(graph, config.limits), staging, config.workspace_bytes)
     config = replace(
@@ -151,9 +157,10 @@ def _compile(backend: Backend, config: EngineConfig, draft: _Draft) -> EngineCon
             return replace(config, notes=notes)
         logger.info("checking it against the source model")
         record = verify_engine(engine, cases, long)
-        if options.samples is None:
+        if options.samples is None and source is not None:
             logger.info("running it at its limits")
-            record = replace(record, largest=verify_largest(engine, cases))
+            largest, short = verify_largest(engine, cases, partial(read_source, source))
+            record, notes = replace(record, largest=largest), [*notes, *short]
     return replace(config, notes=notes, check=record)
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import os
 import signal
 import sys
 import threading
@@ -12,7 +13,8 @@ from difflib import get_close_matches
 from typing import Any
 
 from .errors import BuildError, SerrateError, first_line
-from .options import BACKENDS, POOLINGS, PRECISION_NAMES, SPARSITIES, parse_memory_pools
+from .graph.watch import any_left_behind
+from .options import BACKENDS, POOLINGS, PRECISION_NAMES, SPARSITIES, parse_memory_pools, respelled
 from .report import printable, report_from_config
 from .sources.names import refuse_wrong_path
 from .telemetry import turn_off_telemetry
@@ -30,12 +32,15 @@ def _parser() -> argparse.ArgumentParser:
     add("-o", "--output", "--saveEngine", metavar="DIR", help="default: MODEL.engine beside it")
     add(
         "--backend",
+        type=str.lower,
         choices=BACKENDS,
         default="auto",
         help="auto: TensorRT if it supports this GPU, else torch on a GPU, else onnxruntime",
     )
     precision = parser.add_mutually_exclusive_group().add_argument
-    precision("--precision", choices=PRECISION_NAMES, help="default: the model's own")
+    precision(
+        "--precision", type=str.lower, choices=PRECISION_NAMES, help="default: the model's own"
+    )
     for name in PRECISION_NAMES[1:]:
         same = f"the same as --precision {name}"
         precision(f"--{name}", dest="precision", action="store_const", const=name, help=same)
@@ -54,11 +59,17 @@ def _parser() -> argparse.ArgumentParser:
     )
     add(
         "--sparsity",
+        type=str.lower,
         choices=SPARSITIES,
         default="auto",
         help="auto: use weights that already are 2:4; prune: make them so, which changes outputs",
     )
-    add("--pooling", choices=POOLINGS, help="for a text model that does not name its own")
+    add(
+        "--pooling",
+        type=str.lower,
+        choices=POOLINGS,
+        help="for a text model that does not name its own",
+    )
     add(
         "--samples",
         metavar="FILE.npz",
@@ -121,7 +132,8 @@ class _Progress(logging.Formatter):
 def main(argv: Sequence[str] | None = None) -> int:
     turn_off_telemetry()
     parser = _parser()
-    parsed, unknown = parser.parse_known_args(argv)
+    words = respelled(sys.argv[1:] if argv is None else argv, parser._option_string_actions)
+    parsed, unknown = parser.parse_known_args(words)
     if unknown:
         # After an unknown flag, its value is taken for the model, and the model is left over.
         parser.error(_hint(parser, max(unknown, key=lambda word: word.startswith("-"))))
@@ -138,8 +150,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         with _signals_unwind():
             print(_build(models[0], options))
     except KeyboardInterrupt as stop:
-        print("interrupted; nothing was changed", file=sys.stderr)
-        return 128 + (stop.args[0] if isinstance(stop, _Stopped) else signal.SIGINT)
+        print("interrupted; nothing was changed", file=sys.stderr, flush=True)
+        status = 128 + (stop.args[0] if isinstance(stop, _Stopped) else signal.SIGINT)
+        if any_left_behind():
+            # A usual exit would take ONNX Runtime apart under a kernel that still runs.
+            os._exit(status)
+        return status
     except Exception as error:
         if verbose:
             raise

@@ -1,7 +1,7 @@
 """The options of a build. This module imports nothing heavy, so that `--help` is quick."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from os import PathLike
@@ -14,6 +14,7 @@ PRECISION_NAMES = ("fp32", "fp16", "bf16")
 SPARSITIES = ("auto", "off", "prune")
 # The flag's names -> those of sentence-transformers.
 POOLINGS = {"mean": "mean", "cls": "cls", "max": "max", "last": "lasttoken"}
+SHAPE_OPTIONS = ("min_shapes", "opt_shapes", "max_shapes")
 DEFAULT_BATCH = 64
 DEFAULT_LENGTH = 4096
 DEFAULT_TOKENS = 16384
@@ -22,8 +23,8 @@ Shapes = str | Mapping[str, Sequence[int]]
 
 _SHAPE_ITEM = re.compile(
     r"""\s*(?:'(?P<single>[^']+)'|"(?P<double>[^"]+)"|(?P<bare>[^,'"]+?))
-    :(?P<dims>\[[\d,\s]*\]|\d+(?:x\d+)*|scalar)(?:\s*,|\s+|$)""",
-    re.VERBOSE,
+    :\s*(?P<dims>\[[\d,\s]*\]|\d+(?:[x\u00d7]\d+)*|scalar)(?:\s*,|\s+|$)""",
+    re.VERBOSE | re.IGNORECASE,
 )
 
 
@@ -50,10 +51,11 @@ class BuildOptions:
     def __post_init__(self) -> None:
         named = {"backend": BACKENDS, "precision": (*PRECISION_NAMES, None), "sparsity": SPARSITIES}
         for name, choices in (*named.items(), ("pooling", (*POOLINGS, None))):
+            if isinstance(given := getattr(self, name), str):
+                object.__setattr__(self, name, given.lower())
             if getattr(self, name) not in choices:
                 raise BuildError(
-                    f"{name} is {getattr(self, name)!r} but must be one of "
-                    f"{', '.join(filter(None, choices))}"
+                    f"{name} is {given!r} but must be one of {', '.join(filter(None, choices))}"
                 )
         for name in ("max_batch_size", "max_seq_len", "max_num_tokens", "workspace_bytes"):
             value = getattr(self, name)
@@ -92,14 +94,36 @@ def parse_memory_pools(text: str) -> int:
     return int(float(match[1]) * 1024 ** "BKMG".index((match[2] or match[3] or "M").upper()))
 
 
+def matching_inputs(pattern: str, inputs: Collection[str]) -> list[str]:
+    if pattern in inputs:
+        return [pattern]
+    return [name for name in inputs if "*" in pattern and fnmatchcase(name, pattern)]
+
+
+def respelled(words: Sequence[str], flags: Iterable[str]) -> list[str]:
+    """A command line with `--max_batch_size`, `--FP16` and the like spelled as in `flags`."""
+
+    def letters(flag: str) -> str:
+        return re.sub("[-_]", "", flag).lower()
+
+    known = {letters(flag): flag for flag in flags if flag.startswith("--")}
+    end = words.index("--") if "--" in words else len(words)
+    spelled = [
+        known.get(letters(flag), flag) + sign + value
+        if flag.startswith("--")
+        else flag + sign + value
+        for flag, sign, value in (word.partition("=") for word in words[:end])
+    ]
+    return [*spelled, *words[end:]]
+
+
 def sizes_from_shapes(
     inputs: Mapping[str, Sequence[int | str]], shapes: Shapes | None, flag: str
 ) -> dict[str, int]:
     """The size that a flag gives each named dimension of these inputs."""
     sizes: dict[str, int] = {}
     for pattern, shape in parse_shapes(shapes).items():
-        matched = [name for name in inputs if "*" in pattern and fnmatchcase(name, pattern)]
-        if not (matched := [pattern] if pattern in inputs else matched):
+        if not (matched := matching_inputs(pattern, inputs)):
             raise BuildError(
                 f"{flag} names {pattern!r}, which is not an input; "
                 f"the inputs are {', '.join(map(repr, inputs))}"

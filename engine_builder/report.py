@@ -59,6 +59,8 @@ def _check(record: CheckRecord) -> Iterator[str]:
                 f"error of {name}: {error.engine:.1e} "
                 f"(PyTorch's own {own}, allowed {error.allowed:.1e})"
             )
+        if record.positive_floats:
+            yield "check: drew positive floats, as the source model is not finite on others"
         if record.long is not None:
             yield _long_check(record.long)
 

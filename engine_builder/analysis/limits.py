@@ -12,7 +12,14 @@ from ..format.layout import BatchLayout, Role
 from ..graph.evaluate import EvaluationError, Probe
 from ..graph.ir import Graph, Node
 from ..graph.walk import ancestors, is_constant, scalar_of, value_sources
-from ..options import DEFAULT_BATCH, DEFAULT_LENGTH, DEFAULT_TOKENS, BuildOptions, sizes_from_shapes
+from ..options import (
+    DEFAULT_BATCH,
+    DEFAULT_LENGTH,
+    DEFAULT_TOKENS,
+    SHAPE_OPTIONS,
+    BuildOptions,
+    sizes_from_shapes,
+)
 from .value_rules import indexing_input, lookups
 
 Roles = Mapping[str, Role]
@@ -29,7 +36,7 @@ def limits_from_graph(
     _refuse_idle_flags(graph, roles, options)
     lows, usual, highs = (
         sizes_from_shapes(layout.shapes, getattr(options, key), "--" + key.replace("_", "-"))
-        for key in ("min_shapes", "opt_shapes", "max_shapes")
+        for key in SHAPE_OPTIONS
     )
     if not lows and not highs:
         # As in trtexec, a usual shape alone fixes the shape.

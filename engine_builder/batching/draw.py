@@ -13,9 +13,15 @@ from ..format.layout import BatchLayout
 Inputs = dict[str, np.ndarray]
 
 
-def draw_inputs(config: EngineConfig, sizes: Mapping[str, int], padded: bool = True) -> Inputs:
+def draw_inputs(
+    config: EngineConfig, sizes: Mapping[str, int], padded: bool = True, positive: bool = False
+) -> Inputs:
+    """Floats are `positive` if asked, or if the check found that the model needs that."""
+    positive = positive or config.check.positive_floats
     random = np.random.default_rng(list(sizes.values()))
-    return {info.name: _draw(info, config, sizes, random, padded) for info in config.inputs}
+    return {
+        info.name: _draw(info, config, sizes, random, padded, positive) for info in config.inputs
+    }
 
 
 def _draw(
@@ -24,6 +30,7 @@ def _draw(
     sizes: Mapping[str, int],
     random: np.random.Generator,
     padded: bool,
+    positive: bool,
 ) -> np.ndarray:
     shape = [size_of(parse_dim(dim), sizes) for dim in info.shape or ()]
     dtype, rules = np.dtype(info.dtype), [r for r in config.value_rules if r.tensor == info.name]
@@ -50,7 +57,10 @@ def _draw(
     elif rules or (len(shape) == 2 and "mask" in info.name.lower()):
         values = _kept(shape, padded) != bool(padding and padding.value)
     elif is_float(dtype):
-        values = random.standard_normal(shape, FP32)
+        # Below 1 too, which suits a probability.
+        values = (
+            random.uniform(0.1, 0.9, shape) if positive else random.standard_normal(shape, FP32)
+        )
     else:
         low, end = {"bool": (0, 2), "uint8": (0, 256)}.get(info.dtype, (1, 4))
         values = random.integers(low, end, shape)

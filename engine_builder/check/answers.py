@@ -11,14 +11,13 @@ import numpy as np
 import torch
 
 from ..analysis.independence import mixing_node
-from ..batching.draw import Inputs, draw_inputs
+from ..batching.draw import Inputs
 from ..batching.merge import find_merging
 from ..batching.validate import InputRules
 from ..errors import BuildError, CheckError, InputError, InvalidInputs
 from ..format.cases import Case, LongCase
 from ..format.config import CheckRecord, EngineConfig, Merging
 from ..format.dims import plain
-from ..format.dtypes import BF16, FP32
 from ..format.layout import BatchLayout
 from ..graph.conversions import array_from_tensor
 from ..graph.evaluate import Probe
@@ -29,13 +28,13 @@ from ..graph.walk import describe
 from ..options import BuildOptions
 from ..passes.rewrite import Rewritten
 from ..runtime.transfers import InputTensors
-from ..sources.samples import load_samples
+from ..sources.samples import load_samples, sample_as
 from ..sources.source import Source
 from ..sources.torchscript.module import SavedModule
+from .drawn import Drawer, unrepeatable
 from .long import long_answer, stored_long_case
 from .origins import drift_notes, take_module_answers, verify_conversion
-from .reference import Reference, allowed_errors
-from .sizes import small_sizes
+from .reference import NotRepeatable, Reference, allowed_errors
 
 _MERGED_FP32_ERROR = 1e-4
 
@@ -67,13 +66,15 @@ def reference_answers(
     answers = Answers([], {}, CheckRecord("off"), [])
     if needs_peaks or not options.no_check:
         logger.info("running the source model")
-        reference = Reference(source.graph, needs_peaks)
-        answers = _run_source(reference, source, rewritten)
+        reference = Reference(source.graph, needs_peaks, repeatable=not options.no_check)
+        drawer = Drawer(reference, config)
+        answers = _run_source(reference, drawer, source, rewritten)
         if answers.cases:
-            long, found = long_answer(reference, source.graph, config, answers.cases)
-            answers = replace(answers, record=replace(answers.record, long=found))
+            long, found = long_answer(drawer, source.graph, config, answers.cases)
+            record = replace(answers.record, long=found, positive_floats=drawer.positive)
+            answers = replace(answers, record=record)
         # Its copy of the weights makes room for PyTorch's.
-        del reference
+        del reference, drawer
     cases, record, notes = answers.cases, answers.record, list(answers.notes)
     if source.onnx_file is not None:
         written = source.graph if unpruned is None else unpruned
@@ -99,9 +100,11 @@ def reference_answers(
     return replace(answers, record=record, notes=notes)
 
 
-def _run_source(reference: Reference, source: Source, rewritten: Rewritten) -> Answers:
+def _run_source(
+    reference: Reference, drawer: Drawer, source: Source, rewritten: Rewritten
+) -> Answers:
     options, config = source.options, rewritten.config
-    cases = cases_from_source(reference, rewritten, options, source.module)
+    cases = cases_from_source(reference, drawer, rewritten, options, source.module)
     if options.no_check:
         return Answers([], reference.peaks, CheckRecord("off"), [])
     allowed = {info.name: _MERGED_FP32_ERROR for info in config.outputs}
@@ -113,42 +116,43 @@ def _run_source(reference: Reference, source: Source, rewritten: Rewritten) -> A
 
 
 def cases_from_source(
-    reference: Reference, rewritten: Rewritten, options: BuildOptions, module: SavedModule | None
+    reference: Reference,
+    drawer: Drawer,
+    rewritten: Rewritten,
+    options: BuildOptions,
+    module: SavedModule | None,
 ) -> list[Case]:
     graph, config = rewritten.graph, rewritten.config
-    if module is not None:
-        drawn = [read_samples(module.samples, config)]
-        for inputs in module.resized:
-            # Those past the engine's limits are left out.
-            with suppress(BuildError):
-                drawn.append(read_samples(inputs, config))
-    elif options.samples is not None:
-        drawn = [read_samples(options.samples, config)]
+    if options.samples is not None:
+        samples = read_samples(module.samples if module else options.samples, config)
+        cases = _given_cases(reference, samples, config, module)
     else:
         distances = [node.attrs.get("max_distance", 0) for node in graph.nodes if op_of(node)]
-        sizes = small_sizes(config, max(distances, default=0))
-        drawn = [draw_inputs(config, entry) for entry in sizes]
-    cases, failure = [], None
-    for inputs in drawn:
-        try:
-            cases.append(Case(inputs, reference(inputs), {}))
-        except InvalidInputs as error:
-            failure = error
-    if module is not None and failure is not None:
-        raise CheckError(
-            f"PyTorch's ONNX export fails where the module runs ({failure}); if it froze a size, "
-            "fix the shapes with --opt-shapes"
-        )
-    if not cases and options.samples is not None:
-        raise CheckError(f"the source model fails on the samples: {failure}")
-    if not cases:
-        raise CheckError(
-            f"the source model fails on drawn inputs ({failure}), so the engine cannot be "
-            "checked; give valid ones with --samples FILE.npz"
-        )
+        cases = drawer.small_cases(max(distances, default=0))
     for keep in rewritten.keeps:
         _leave_out_padding(cases, graph, keep, config)
     return cases
+
+
+def _given_cases(
+    reference: Reference, samples: Inputs, config: EngineConfig, module: SavedModule | None
+) -> list[Case]:
+    given = [samples]
+    for inputs in module.resized if module else ():
+        # Those past the engine's limits are left out.
+        with suppress(BuildError):
+            given.append(read_samples(inputs, config))
+    try:
+        return [Case(inputs, reference(inputs), {}) for inputs in given]
+    except NotRepeatable as error:
+        raise unrepeatable(error) from None
+    except InvalidInputs as error:
+        if module is None:
+            raise CheckError(f"the source model fails on the samples: {error}") from None
+        raise CheckError(
+            f"PyTorch's ONNX export fails where the module runs ({error}); if it froze a size, "
+            "fix the shapes with --opt-shapes"
+        ) from None
 
 
 def _leave_out_padding(
@@ -168,11 +172,9 @@ def _leave_out_padding(
 
 def read_samples(samples: str | PathLike[str] | Mapping[str, Any], config: EngineConfig) -> Inputs:
     """The user's example inputs, checked as a run's are."""
-    given = load_samples(samples)
-    for info in config.inputs:
-        # An .npz file cannot hold bf16.
-        if info.dtype == BF16.name and getattr(given.get(info.name), "dtype", None) == FP32:
-            given[info.name] = given[info.name].astype(BF16)
+    types = {info.name: np.dtype(info.dtype) for info in config.inputs}
+    given = load_samples(samples, types)
+    given |= {name: sample_as(name, given[name], types[name]) for name in types if name in given}
     rules = InputRules(config)
     try:
         tensors = InputTensors(config.inputs)(given)

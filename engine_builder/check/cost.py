@@ -4,13 +4,15 @@ A clock would make the check's sizes differ from build to build.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ..format.dims import Dim, is_known, size_of
 from ..graph.control_flow import is_control
+from ..graph.edit import copy_graph
 from ..graph.ir import Graph, Node, Tensor
 from ..graph.walk import RESHAPES, SHAPE_READERS, is_constant, present, variables
+from ..passes.simplify import simplify
 
 # A CPU does about this many multiply-adds of a matmul in the time that it writes one value.
 _WORK_PER_VALUE = 40
@@ -26,9 +28,21 @@ class Cost(NamedTuple):
     memory: int
 
 
+# For one long sequence. An encoder of BERT-base's size reaches 1,024 tokens.
+BUDGET = Cost(work=2 * 10**11, memory=2**30)
+
+
+def with_all_shapes(source: Graph, dims: Sequence[str]) -> Graph:
+    """Some shapes are known only after constants are folded."""
+    made = (tensor for node in source.nodes for tensor in present(node.outputs))
+    if not all(is_known(tensor.shape, dims) for tensor in made):
+        simplify(source := copy_graph(source))
+    return source
+
+
 def cost_of(graph: Graph, sizes: Mapping[str, int]) -> Cost:
     """A size that no formula gives is taken for the largest of `sizes`."""
-    longest = max(sizes.values())
+    longest = max(sizes.values(), default=1)
     known: dict[Dim, int] = {}
 
     def size(dim: Dim) -> int:

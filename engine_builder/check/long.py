@@ -6,29 +6,23 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..batching.draw import Inputs, draw_inputs
 from ..errors import InvalidInputs
-from ..format.cases import Case, LongCase, repeated, thinned
+from ..format.cases import Case, LongCase, thinned
 from ..format.config import AT_LIMIT, EngineConfig, LongCheck, OutputError
-from ..format.dims import is_known
 from ..format.layout import BatchLayout
-from ..graph.edit import copy_graph
 from ..graph.ir import Graph
-from ..graph.walk import present
-from ..passes.simplify import simplify
+from ..graph.watch import Overrun
 from ..runtime.verify import describe_sizes
-from .cost import Cost, cost_of
-from .reference import CEILING, FP32_CEILING, Reference
+from .cost import BUDGET, cost_of, with_all_shapes
+from .drawn import Drawer
+from .reference import CEILING, FP32_CEILING, NotRepeatable
 from .sizes import long_sizes
-
-# An encoder of BERT-base's size reaches 1,024 tokens.
-BUDGET = Cost(work=2 * 10**11, memory=2**30)
 
 logger = logging.getLogger("serrate")
 
 
 def long_answer(
-    reference: Reference, source: Graph, config: EngineConfig, cases: Sequence[Case]
+    drawer: Drawer, source: Graph, config: EngineConfig, cases: Sequence[Case]
 ) -> tuple[Case | None, LongCheck | None]:
     """The case, unless a small one is as long, and what the report says of it."""
     layout = BatchLayout.of(config)
@@ -39,7 +33,7 @@ def long_answer(
         (_longest_sequence(layout, case, dims), n) for n, case in enumerate(cases)
     )
     limit = max(config.limits.dims[dim].max for dim in dims)
-    shaped, reason = _with_all_shapes(source, layout), AT_LIMIT
+    shaped, reason = with_all_shapes(source, layout.dims), AT_LIMIT
     for length in _lengths(limit, reached):
         sizes = long_sizes(config, dims, length, checked)
         cost = cost_of(shaped, sizes)
@@ -48,9 +42,12 @@ def long_answer(
             reason = f"the source would take too much {short_of} at {length}"
             continue
         logger.info("running the source model at %s", describe_sizes(sizes))
-        inputs = _inputs(config, sizes, cases)
         try:
-            return Case(inputs, reference(inputs), {}), LongCheck(sizes, reason)
+            return drawer.case(sizes, long=True), LongCheck(sizes, reason)
+        except NotRepeatable as error:
+            return None, LongCheck(checked[longest], f"on drawn inputs {error}")
+        except Overrun as error:
+            return None, LongCheck(checked[longest], f"the source {error} at {length}")
         except InvalidInputs as error:
             reason = f"the source fails on inputs drawn at {length} ({error})"
     return None, LongCheck(checked[longest], reason)
@@ -88,16 +85,3 @@ def _lengths(limit: int, reached: int) -> list[int]:
     """The limit, then each power of two below it, while they are longer than the small cases."""
     powers = (2**n for n in reversed(range((limit - 1).bit_length())))
     return [length for length in (limit, *powers) if length > reached]
-
-
-def _with_all_shapes(source: Graph, layout: BatchLayout) -> Graph:
-    """Some shapes are known only after constants are folded."""
-    made = (tensor for node in source.nodes for tensor in present(node.outputs))
-    if not all(is_known(tensor.shape, layout.dims) for tensor in made):
-        simplify(source := copy_graph(source))
-    return source
-
-
-def _inputs(config: EngineConfig, sizes: Mapping[str, int], cases: Sequence[Case]) -> Inputs:
-    drawn = draw_inputs(config, sizes, padded=False)
-    return {name: repeated(values, values.shape) for name, values in drawn.items()}

@@ -15,11 +15,12 @@ from ..exact_arithmetic import exact_arithmetic
 from ..format.cases import Case, worst_errors
 from ..format.config import OutputError
 from ..format.dtypes import BF16, FP16, FP32, NARROW, PRECISIONS, is_float
+from ..graph.control_flow import is_control, operators_in
 from ..graph.conversions import TORCH_FROM_NUMPY, array_from_tensor, tensor_from_array
 from ..graph.edit import Editor, copy_graph, retype, tidy, widen
-from ..graph.ir import Graph
+from ..graph.ir import Graph, Node
 from ..graph.plugin_nodes import types_kept
-from ..graph.walk import names, variables
+from ..graph.walk import RANDOM, describe, is_training, names, variables
 from ..passes.precision import scalable_matmuls
 
 MULTIPLE = 3
@@ -34,13 +35,29 @@ FP32_CEILING = 1e-3
 _QUANTISERS = ("QuantizeLinear", "DynamicQuantizeLinear", "Round")
 # In fp16, an error this large comes from overflow, not rounding.
 _OVERFLOWED = 0.05
+# A coin may fall the same way twice.
+_RERUNS = 4
 
 logger = logging.getLogger("serrate")
 
 
+class NotFinite(InvalidInputs):
+    """The source gives no number for these inputs."""
+
+
+class NotRepeatable(InvalidInputs):
+    """The source gives another answer each time."""
+
+
 class Reference:
-    def __init__(self, source: Graph, measure_peaks: bool) -> None:
-        """It runs `source`, which has its types and shapes, unchanged on ONNX Runtime."""
+    def __init__(self, source: Graph, measure_peaks: bool, repeatable: bool = False) -> None:
+        """It runs `source`, which has its types and shapes, unchanged on ONNX Runtime.
+
+        With `repeatable`, a model that has a random node must give the same answer again.
+        """
+        self.loop = next((describe(n) for n in source.nodes if "Loop" in operators_in(n)), None)
+        self._random = next(filter(None, map(_randomness, source.nodes)), None)
+        self._reruns = _RERUNS if repeatable and self._random else 0
         graph = copy_graph(source)
         with types_kept(graph):
             widen(graph)
@@ -51,6 +68,14 @@ class Reference:
         self._program: Program = onnxruntime.program_from_graph(graph, reference=True)
 
     def __call__(self, inputs: Inputs) -> dict[str, np.ndarray]:
+        first = Case(inputs, self._run(inputs), {})
+        for _ in range(self._reruns):
+            for name, gap in worst_errors([first], [self._run(inputs)]).items():
+                if gap > FP32_CEILING / 2:
+                    raise NotRepeatable(f"{self._random}, so output {name!r} differs on each run")
+        return first.expected
+
+    def _run(self, inputs: Inputs) -> dict[str, np.ndarray]:
         arrays = [inputs[name] for name in self._program.inputs]
         tensors = [tensor_from_array(a.astype(FP32) if a.dtype in NARROW else a) for a in arrays]
         try:
@@ -61,11 +86,20 @@ class Reference:
         outputs = dict(zip(self._outputs, results, strict=False))
         for name, values in outputs.items():
             if values.dtype.kind == "f" and np.isnan(values).any():
-                raise InvalidInputs(f"its output {name!r} holds NaN")
+                raise NotFinite(f"its output {name!r} holds NaN")
         for owner, peak in zip(self._peak_owners, results[len(self._outputs) :], strict=True):
             if np.isfinite(peak):
                 self.peaks[owner] = max(self.peaks.get(owner, 0.0), float(peak))
         return outputs
+
+
+def _randomness(node: Node) -> str | None:
+    if node.op == "Dropout" and not is_training(node):
+        return None
+    drawing = sorted(op for op in operators_in(node) if op.startswith(RANDOM) or "Dropout" in op)
+    if not drawing:
+        return None
+    return describe(node) + (f" holds a random {drawing[0]}" if is_control(node) else " is random")
 
 
 def _add_peak_outputs(graph: Graph) -> Sequence[str]:

@@ -1,23 +1,13 @@
-"""Chooses the sizes at which an engine is exercised, and runs it at its limits."""
+"""Chooses the sizes at which an engine is exercised."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-import torch
-
 from ...plugins.launcher import cdiv
-from ..batching.draw import draw_inputs
-from ..errors import CheckError
-from ..format.cases import Case
 from ..format.config import EngineConfig
 from ..format.dims import parse_dim, size_of
-from ..format.dtypes import is_float
 from ..format.layout import BatchLayout
-from ..graph.conversions import tensor_from_array
-from ..runtime.engine import Engine
 from ..runtime.runners.packed import NOT_WORTH_TRIMMING
-from ..runtime.verify import checked_run, describe_sizes
 
 _CPU_SEQUENCE_ROWS = 1024
 
@@ -29,12 +19,21 @@ def small_sizes(config: EngineConfig, max_distance: int) -> list[dict[str, int]]
     return _distinct([_sizes(config, batch, length) for batch, length in wanted])
 
 
+def spare_sizes(config: EngineConfig) -> list[dict[str, int]]:
+    """For a source that refuses short or odd lengths, as one with a window or frames does."""
+    return _distinct([_sizes(config, 3, length) for length in (64, 240, 512, 1600, 4096)])
+
+
 def largest_sizes(config: EngineConfig, on_gpu: bool) -> list[dict[str, int]]:
     """Each dimension at its limit: on a GPU with the others as large as the engine allows."""
     layout, dims, found = BatchLayout.of(config), config.limits.dims, []
     counting = layout.sequences
+    # The other dimensions are as in a case that the source took: 13 long, if it can be.
+    taken = config.check.sizes
+    small = next((s for s in taken if s == _sizes(config, 3, 13)), taken[0])
+    small = small | {dim: max(dims[dim].min, 1 + extra) for dim, extra in counting.items()}
     for name, span in dims.items():
-        sizes = _sizes(config, 2**31, 2**31) if on_gpu else _sizes(config, 1, 13)
+        sizes = _sizes(config, 2**31, 2**31) if on_gpu else small
         if layout.rows and name in counting and not on_gpu:
             # Jagged inputs must agree on the number of sequences.
             sizes = _sizes(config, span.max - counting[name], 1)
@@ -99,35 +98,3 @@ def _within_budget(
 
 def _distinct(sizes: list[dict[str, int]]) -> list[dict[str, int]]:
     return [entry for index, entry in enumerate(sizes) if entry not in sizes[:index]]
-
-
-def verify_largest(engine: Engine, cases: Sequence[Case]) -> list[dict[str, int]]:
-    """Run each dimension's limit, and refuse outputs that are no longer finite."""
-    checked = largest_sizes(engine.config, engine.device.type == "cuda")
-    finite = [
-        info.name
-        for info in engine.config.outputs
-        if is_float(np.dtype(info.dtype))
-        and all(np.isfinite(case.expected[info.name]).all() for case in cases)
-    ]
-    for index, sizes in enumerate(checked):
-        try:
-            outputs = _run_drawn(engine, sizes)
-        except CheckError:
-            if (tied := tied_sizes(engine.config, sizes)) == sizes:
-                raise
-            checked[index] = sizes = tied
-            outputs = _run_drawn(engine, sizes)
-        for name in finite:
-            if not torch.isfinite(outputs[name]).all():
-                raise CheckError(
-                    f"output {name!r} is not finite at {describe_sizes(sizes)}; build with smaller "
-                    "limits or a wider --precision"
-                )
-    return checked
-
-
-def _run_drawn(engine: Engine, sizes: Mapping[str, int]) -> dict:
-    inputs = draw_inputs(engine.config, sizes, padded=False)
-    tensors = {name: tensor_from_array(a).to(engine.device) for name, a in inputs.items()}
-    return checked_run(engine, tensors, sizes)

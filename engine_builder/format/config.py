@@ -106,6 +106,8 @@ class CheckRecord:
     device: str | None = None
     # None for a model with no sequence.
     long: LongCheck | None = None
+    # Whether drawn floats are positive, as the source is not finite on others.
+    positive_floats: bool = False
 
 
 @dataclass

@@ -60,6 +60,12 @@ def holds_plugins(node: Node) -> bool:
     return is_control(node) and any(n.domain == NAMESPACE for n in inner_nodes(stored_node(node)))
 
 
+def operators_in(node: Node) -> set[str]:
+    """Its own, and those of its bodies."""
+    inner = inner_nodes(stored_node(node)) if is_control(node) else ()
+    return {node.op, *(proto.op_type for proto in inner)}
+
+
 def gives_containers(node: Node) -> bool:
     """Whether it is control flow with a sequence or an optional among its results."""
     if not is_control(node):

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,8 @@ from .edit import graph_from_nodes, widen
 from .files import model_from_graph
 from .ir import Graph, Node, Tensor
 from .onnxruntime_guards import divided_by_zero, fitted_to_runtime, guard_divisions
-from .walk import ancestors, free_inputs, names
+from .walk import ancestors, contents, describe, free_inputs, names
+from .watch import Overrun, call_watched, is_watched
 
 _ort: Any = onnxruntime
 _SOURCE_PLACE = re.compile(r"/\S+\.(?:h|cc):\d+ [^(]*\([^()]*\)(?: const)?(?: \[with [^]]*\])? ")
@@ -51,6 +52,7 @@ class Session:
         graph = graph_from_nodes(nodes, self.inputs, outputs, like)
         widen(graph)
         self._weights: dict[str, Any] = {}
+        self._label = next(map(describe, filter(is_control, nodes)), None) or contents(nodes)
 
         def store(tensor: Tensor) -> dict[str, str]:
             values = contiguous(tensor.values)
@@ -77,7 +79,10 @@ class Session:
             model = fitted_to_runtime(proto).SerializeToString()
             if self._weights:
                 options.add_external_initializers(list(self._weights), [*self._weights.values()])
-            self._session = _ort.InferenceSession(model, options, ["CPUExecutionProvider"])
+            create = partial(_ort.InferenceSession, model, options, ["CPUExecutionProvider"])
+            self._session = call_watched(create, lambda: None, self._label)
+        except Overrun:
+            raise
         except Exception as error:
             raise _failure(error) from None
         self._names = names(self.inputs)
@@ -88,9 +93,18 @@ class Session:
             for name, array in zip(self._names, arrays, strict=True)
         }
         try:
-            return self._session.run(None, feeds)
+            return self._run_watched(feeds) if is_watched() else self._session.run(None, feeds)
+        except Overrun:
+            raise
         except Exception as error:
             raise _failure(error) from None
+
+    def _run_watched(self, feeds: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+        options = _ort.RunOptions()
+        options.log_severity_level = 4
+        stop = partial(setattr, options, "terminate", True)
+        # Through `self`, which keeps the weights alive under a run that is left behind.
+        return call_watched(lambda: self._session.run(None, feeds, options), stop, self._label)
 
 
 class Probe:

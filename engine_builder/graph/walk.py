@@ -68,6 +68,10 @@ def only_reader(tensor: Tensor, *ops: str) -> Node | None:
     return node if node is not None and (not ops or node.op in ops) else None
 
 
+def is_training(dropout: Node) -> bool:
+    return bool(present(dropout.inputs[2:])) and scalar_of(dropout.inputs[2]) != 0
+
+
 def describe(node: Node) -> str:
     return f"{node.op} {node.name!r}"
 

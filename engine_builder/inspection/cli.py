@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ..errors import SerrateError
+from ..options import respelled
 from ..report import printable
 from ..telemetry import turn_off_telemetry
 
@@ -29,14 +30,15 @@ def _parser() -> argparse.ArgumentParser:
     inputs("--shapes", help="sizes to time, as in ids:8x128 (default: those it is tuned for)")
     inputs("--samples", metavar="FILE.npz", help="inputs to time, in place of drawn ones")
     add("--runs", type=_at_least_one, metavar="N", help="timed runs (default 10)")
-    add("--device", help="as for load_engine: cpu, cuda or cuda:1")
+    add("--device", type=str.lower, help="as for load_engine: cpu, cuda or cuda:1")
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     turn_off_telemetry()
     parser = _parser()
-    options = parser.parse_args(argv)
+    words = respelled(sys.argv[1:] if argv is None else argv, parser._option_string_actions)
+    options = parser.parse_args(words)
     for name in ("shapes", "samples", "runs", "device"):
         if getattr(options, name) is not None and not options.bench:
             parser.error(f"--{name} needs --bench")

@@ -11,6 +11,7 @@ from collections.abc import Hashable
 import numpy as np
 import sympy
 
+from ..errors import BuildError
 from ..format.dims import is_static
 from ..format.dtypes import BOOL, FP16, INT64, is_float
 from ..graph.control_flow import is_control
@@ -24,15 +25,19 @@ from ..graph.walk import (
     COMPARISONS,
     RANDOM,
     RESHAPES,
+    describe,
     is_constant,
+    is_training,
     origin,
     present,
     producer,
     scalar_of,
     variables,
 )
+from ..graph.watch import Overrun, watched
 from .attention.standard_node import spell_out_attention
 
+FOLD_SECONDS, FOLD_MEMORY = 10, 2**30
 _SMALL = 4096
 _LARGEST = float(np.finfo(FP16).max)
 _ANY = RESHAPES | COMPARISONS | {"Cast", "ReduceMax", "ReduceSum"}
@@ -94,8 +99,7 @@ def _assume_slice_fits(result: Tensor, editor: Editor, caps: dict[str, int]) -> 
 
 def _is_no_op(node: Node) -> bool:
     if node.op == "Dropout":
-        training = len(present(node.inputs[2:])) and scalar_of(node.inputs[2]) != 0
-        return not training and not any(mask.outputs for mask in node.outputs[1:])
+        return not is_training(node) and not any(mask.outputs for mask in node.outputs[1:])
     if node.op not in ("Identity", "Cast", "CastLike", "Reshape", "Expand"):
         return False
     source, result = node.inputs[0], node.outputs[0]
@@ -121,12 +125,27 @@ def _fold(node: Node, graph: Graph, editor: Editor) -> bool:
         results = [inputs[0].values.transpose(node.attrs.get("perm"))]
     else:
         try:
-            results = Session([node], outputs, graph)()
+            results = _evaluated(node, graph)
         except EvaluationError:
             return False
     for tensor, values in zip(outputs, results, strict=True):
         redirect(tensor, editor.constant(values.astype(tensor.dtype, copy=False)))
     return True
+
+
+def _evaluated(node: Node, graph: Graph) -> list[np.ndarray]:
+    """The sizes of its tensors bound the cost of any node but control flow."""
+    session = Session([node], present(node.outputs), graph)
+    if not is_control(node):
+        return session()
+    try:
+        with watched(FOLD_SECONDS, FOLD_MEMORY):
+            return session()
+    except Overrun as error:
+        raise BuildError(
+            f"{describe(node)} reads only constants, but computing it {error}, and every run "
+            "would have to; make sure that it ends, or export its result as a weight"
+        ) from None
 
 
 def _identity(node: Node) -> Hashable:

@@ -11,7 +11,7 @@ import torch
 from ..batching.merge import find_merging
 from ..errors import CheckError, EngineError, InputError
 from ..format.cases import Case, LongCase, error_of, output_scales
-from ..format.config import CheckRecord, LongCheck, Merging, OutputError
+from ..format.config import CheckRecord, EngineConfig, LongCheck, Merging, OutputError
 from ..graph.conversions import TORCH_FROM_NUMPY
 from .assemble import device_name
 from .engine import Engine
@@ -52,8 +52,15 @@ def verify_engine(
 def _verify_long(
     engine: Engine, case: LongCase, record: LongCheck, scales: Mapping[str, float]
 ) -> LongCheck:
-    errors = {}
-    for name, found in checked_run(engine, case.inputs, record.sizes).items():
+    try:
+        outputs, errors = checked_run(engine, case.inputs, record.sizes), {}
+    except CheckError as error:
+        # A model that needs samples may have rules for its values that drawn ones break.
+        if not isinstance(error.__cause__, InputError):
+            raise
+        reason = f"the engine refuses a longer one that was drawn ({error.__cause__})"
+        return LongCheck(engine.config.check.sizes[-1], reason)
+    for name, found in outputs.items():
         error = error_of(case, name, case.kept_of(name, found), scales[name])
         if error > record.errors[name].allowed:
             drift = _drift(engine, name, record.sizes, error, record.errors[name])
@@ -71,8 +78,8 @@ def checked_run(engine: Engine, inputs: Mapping, sizes: Mapping[str, int]) -> di
         outputs = engine.run(inputs)
     except (EngineError, InputError) as error:
         raise CheckError(
-            f"the engine fails at {describe_sizes(sizes)}: {error}. If the model cannot take "
-            "that size, set its limits with --min-shapes and --max-shapes"
+            f"the engine fails at {describe_sizes(sizes)}, where the source model runs: {error}; "
+            f"try {remedies(engine.config)}"
         ) from error
     for info in engine.config.outputs:
         found, wanted = outputs[info.name].dtype, np.dtype(info.dtype)
@@ -89,8 +96,17 @@ def _drift(
         if math.isfinite(error)
         else "is not finite, or has another shape than the source model's"
     )
-    remedy = "a wider --precision, " if engine.config.precision != "fp32" else ""
     return CheckError(
         f"at {describe_sizes(sizes)}, output {name!r} of the {engine.config.backend} engine "
-        f"{fault}; try {remedy}--keep-padding or another --backend"
+        f"{fault}; try {remedies(engine.config)}"
     )
+
+
+def remedies(config: EngineConfig) -> str:
+    """The flags that would change this engine."""
+    undoes = {"padding: removed": "--keep-padding", "attention: fused": "--no-fusion"}
+    flags = ["a wider --precision"] * (config.precision != "fp32")
+    flags += [
+        flag for done, flag in undoes.items() if any(n.startswith(done) for n in config.notes)
+    ]
+    return ", ".join(flags) + " or " * bool(flags) + "another --backend"

@@ -31,6 +31,8 @@ def refuse_wrong_path(model: str | PathLike[str]) -> None:
             f"the model is a {type(model).__name__} but must be a path or a hub name; "
             "write it to a file with torch.onnx.export or onnx.save"
         )
+    if os.path.isdir(model) and not os.access(model, os.R_OK | os.X_OK):
+        raise BuildError(f"cannot read the folder {str(model)!r}; check its permissions")
     if is_text_model(model):
         return
     model = os.fspath(model)

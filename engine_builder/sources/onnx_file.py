@@ -1,7 +1,5 @@
 """Reads a user's ONNX file into the form that the passes expect, or refuses it with the cause."""
 
-import keyword
-import re
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +10,6 @@ import onnx.version_converter
 from ...plugins import OPS
 from ...plugins.op import NAMESPACE
 from ..errors import BuildError, first_line
-from ..format.dims import symbol
 from ..format.dtypes import FP32, INT64
 from ..graph.control_flow import (
     constant_of,
@@ -28,11 +25,9 @@ from ..graph.edit import Editor, redirect, tidy
 from ..graph.files import graph_from_model, model_from_file
 from ..graph.ir import Graph, Node, Tensor
 from ..graph.onnxruntime_guards import runtime_operators
-from ..graph.walk import describe, free_inputs, is_constant, present, producer, variables
+from ..graph.walk import describe, free_inputs, is_constant, present, producer
+from .dimensions import name_dimensions
 
-# What exporters call a dimension that the user did not name.
-_UNNAMED = re.compile(r"|.*_dynamic_axes_\d+|[su]\d+|unk__\d+")
-_SHAPED_LIKE_IDS = ("attention_mask", "token_type_ids", "position_ids")
 OLDEST_OPSET = 11
 
 
@@ -43,6 +38,7 @@ def read_source(path: Path, as_written: bool = False) -> Graph:
     With `as_written` an old opset is not raised, and only ONNX Runtime can take the graph.
     """
     model = model_from_file(path)
+    _refuse_containers(model.graph)
     try:
         graph = graph_from_model(model if as_written else raised(model), path.parent)
     except BuildError:
@@ -72,7 +68,7 @@ def read_source(path: Path, as_written: bool = False) -> Graph:
     for node in [node for node in graph.nodes if node.op == "Gemm" and graph.opset >= 29]:
         _spell_out_gemm(node, editor)
     _check_edges(graph)
-    _name_dimensions(graph)
+    name_dimensions(graph)
     for index, tensor in enumerate(graph.outputs):
         if is_constant(tensor):
             graph.outputs[index] = editor.variable(tensor.dtype, None)
@@ -85,6 +81,26 @@ def read_source(path: Path, as_written: bool = False) -> Graph:
             editor.node("Identity", [inner], [tensor])
     tidy(graph)
     return graph
+
+
+def _refuse_containers(graph: onnx.GraphProto) -> None:
+    """Before the import, which cannot read the type of a map."""
+    makers = {name: node.op_type for node in graph.node for name in node.output}
+    for side, values in (("input", graph.input), ("output", graph.output)):
+        for value in values:
+            if (kind := value.type.WhichOneof("value")) in (None, "tensor_type"):
+                continue
+            remedy = "stack or concatenate it in the model"
+            if side == "input":
+                remedy = "export the model with one for each part"
+            elif makers.get(value.name) == "ZipMap":
+                remedy = "export the model without its ZipMap (zipmap=False in skl2onnx)"
+            raise BuildError(f"{side} {value.name!r} has {kind} but must be a tensor; {remedy}")
+    for index, value in reversed(list(enumerate(graph.value_info))):
+        if any(
+            kind.HasField("map_type") for kind in (value.type, value.type.sequence_type.elem_type)
+        ):
+            del graph.value_info[index]
 
 
 def _check_control(node: Node, graph: Graph) -> None:
@@ -149,49 +165,13 @@ def _check_edges(graph: Graph) -> None:
     if not graph.inputs:
         raise BuildError("the model has no inputs; export it with at least one")
     for tensor in graph.inputs:
-        if tensor.dtype not in TORCH_FROM_NUMPY or tensor.type != "tensor_type":
+        if tensor.dtype not in TORCH_FROM_NUMPY:
             raise BuildError(
-                f"input {tensor.name!r} has type {tensor.dtype} ({tensor.type}) but must be a "
+                f"input {tensor.name!r} has type {tensor.dtype} but must be a "
                 f"tensor of {', '.join(map(str, TORCH_FROM_NUMPY))}"
             )
         if tensor.shape is None:
             raise BuildError(f"input {tensor.name!r} has no rank; export it with a shape")
-    for tensor in variables(graph.outputs):
-        if tensor.type not in (None, "tensor_type"):
-            raise BuildError(
-                f"output {tensor.name!r} has {tensor.type} but must be a tensor; stack or "
-                "concatenate it in the model"
-            )
-
-
-def _name_dimensions(graph: Graph) -> None:
-    """Give each dynamic input dimension a symbol that is an identifier."""
-    symbols: dict[object, str] = {}
-    ids = next((tensor for tensor in graph.inputs if tensor.name == "input_ids"), None)
-    for tensor in sorted(graph.inputs, key=lambda tensor: tensor is not ids):
-        shape = []
-        for axis, dim in enumerate(tensor.shape):
-            if isinstance(dim, int) and dim >= 0:
-                shape.append(dim)
-                continue
-            text = dim if isinstance(dim, str) else ""
-            if (
-                ids is not None
-                and tensor.name in _SHAPED_LIKE_IDS
-                and len(tensor.shape) == len(ids.shape)
-                and _UNNAMED.fullmatch(text)
-            ):
-                shape.append(ids.shape[axis])
-                continue
-            key = text or (tensor.name, axis)
-            if key not in symbols:
-                name = re.sub(r"\W+", "_", text or f"{tensor.name}_{axis}", flags=re.ASCII)
-                name = name if name[0].isalpha() and not keyword.iskeyword(name) else f"d_{name}"
-                while name in symbols.values():
-                    name += "_"
-                symbols[key] = name
-            shape.append(symbol(symbols[key]))
-        tensor.shape = shape
 
 
 def opset_of(model: onnx.ModelProto) -> int | None:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from os import PathLike
@@ -10,7 +11,8 @@ from typing import TYPE_CHECKING
 
 from ..errors import BuildError
 from ..graph.ir import Graph
-from ..options import BuildOptions
+from ..options import SHAPE_OPTIONS, BuildOptions
+from .dimensions import split_dimensions
 from .names import is_text_model
 from .onnx_file import read_source
 from .text.vetting import vet
@@ -32,6 +34,8 @@ class Source:
     onnx_file: Path | None = None
     module: SavedModule | None = None
     text: "TextModel | None" = None
+    # For the report: where the graph is not as the file has it.
+    notes: Sequence[str] = ()
 
 
 def read_model(model: str | PathLike[str], options: BuildOptions, scratch: Path) -> Source:
@@ -44,9 +48,14 @@ def read_model(model: str | PathLike[str], options: BuildOptions, scratch: Path)
         )
     logger.info("reading %r", str(path := Path(model)))
     if not is_torch_file(path):
-        return Source(read_source(path), options, onnx_file=path)
+        return _read_onnx(path, options)
     module = SavedModule(path, options)
     return Source(source_from_module(module, options), options, module=module)
+
+
+def _read_onnx(path: Path, options: BuildOptions) -> Source:
+    graph = read_source(path)
+    return Source(graph, options, onnx_file=path, notes=split_dimensions(graph, options))
 
 
 def _read_text_model(name: str, options: BuildOptions, path: Path) -> Source:
@@ -55,7 +64,7 @@ def _read_text_model(name: str, options: BuildOptions, path: Path) -> Source:
             f"{name!r} is not a file, and building from a hub name or a model's folder needs "
             "more packages; run pip install '.[text]' in Serrate's folder"
         )
-    for option in ("min_shapes", "opt_shapes", "max_shapes", "jagged"):
+    for option in (*SHAPE_OPTIONS, "jagged"):
         if getattr(options, option):
             raise BuildError(
                 f"--{option.replace('_', '-')} does not apply to a text model; "

@@ -131,7 +131,7 @@ def test_a_wrong_path_says_what_to_give(tmp_path, monkeypatch, capsys, files, me
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["--max_seq_len", "128", "a.onnx"], "'--max_seq_len' is not a flag; is it --max-seq-len?"),
+        (["--max_seq_ln", "128", "a.onnx"], "'--max_seq_ln' is not a flag; is it --max-seq-len?"),
         (["a.onnx", "--int8"], "'--int8' is not a flag; --help lists them"),
         (["a.onnx", "a.engine"], "put -o before"),
     ],

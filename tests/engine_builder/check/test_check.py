@@ -11,8 +11,8 @@ from serrate.engine_builder.backends.pytorch.operators.table import OPERATORS, O
 from serrate.engine_builder.passes import rewrite
 
 SMALL = {"max_batch_size": 8, "max_seq_len": 300}
-# Drawn inputs are negative half the time.
-LOGARITHM = "g (float[n, 64] x) => (float[n, 64] y) { y = Log(x) }"
+# No drawn input is above 1 throughout.
+LOGARITHM = "g (float[n, 64] x) => (float[n, 64] y) { z = Log(x)  y = Log(z) }"
 
 
 def break_attention(monkeypatch, change):
@@ -79,7 +79,7 @@ def test_undrawable_inputs_need_samples(tmp_path):
     [
         ("absent.npz", "cannot read"),
         ({"y": np.ones((1, 64), np.float32)}, "'y' is not an input"),
-        ({"x": np.ones((1, 64))}, "float64 but must be float32"),
+        ({"x": np.full((1, 64), 1e300)}, r"holds 1e\+300 but the input is float32"),
         ({"x": -np.ones((1, 64), np.float32)}, "fails on the samples"),
     ],
 )
