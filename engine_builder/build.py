@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
+from .analysis.merging.proof import with_proof
 from .backends.base import Backend
 from .backends.program import choice_notes
 from .backends.registry import BACKENDS, backends_to_try
@@ -138,7 +139,7 @@ def _compile(backend: Backend, config: EngineConfig, draft: _Draft) -> EngineCon
         config, backend=backend.name, tensorrt=backend.platform(), notes=[*config.notes, *notes]
     )
     if "cpu" not in backend.devices and not torch.cuda.is_available():
-        return config
+        return with_proof(graph, config)
     logger.info("loading the %s engine", backend.name)
     try:
         engine = engine_from_graph(graph, config, backend.choose_device(), staging, staging)
@@ -147,13 +148,13 @@ def _compile(backend: Backend, config: EngineConfig, draft: _Draft) -> EngineCon
     with engine:
         notes = [*config.notes, *choice_notes(engine.programs), *_slow_notes(engine, backend)]
         if options.no_check:
-            return replace(config, notes=notes)
+            return with_proof(graph, replace(config, notes=notes))
         logger.info("checking it against the source model")
         record = verify_engine(engine, cases)
         if options.samples is None:
             logger.info("running it at its limits")
             record = replace(record, largest=verify_largest(engine, cases))
-    return replace(config, notes=notes, check=record)
+    return with_proof(graph, replace(config, notes=notes, check=record))
 
 
 def _slow_notes(engine: Engine, backend: Backend) -> list[str]:

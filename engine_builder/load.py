@@ -10,6 +10,7 @@ from tempfile import TemporaryDirectory
 import torch
 
 from ..plugins import OPS
+from .analysis.merging.proof import with_proof
 from .backends.registry import BACKENDS
 from .errors import BuildError, EngineError
 from .format import folder
@@ -58,6 +59,10 @@ def load_engine(path: str | PathLike[str], device: str | torch.device | None = N
         if config.check.status != "off" and stale:
             logger.info("checking %r on %s", str(path), device_name(chosen))
             engine.config.check = verify_engine(engine, read_cases(config, path / folder.CASES))
+        # Each load proves it anew, as an earlier release merged on the strength of the trial alone.
+        record = engine.config.check
+        if record.batchable or record.cuttable or config.check.status == "pending":
+            engine.config = with_proof(graph, engine.config)
     except BuildError as error:
         raise EngineError(f"cannot load {str(path)!r}: {error}") from error
     return engine

@@ -95,7 +95,7 @@ def jagged_watches(graph: Graph, trusted: set[int]) -> Iterator[Watch]:
 
 def divider_behind(offsets: Tensor) -> tuple[Tensor, str] | None:
     """The input of offsets or lengths that this tensor is, or is the running total of."""
-    kind, lengths = "offsets", _summed(origin(offsets))
+    kind, lengths = "offsets", summed_lengths(origin(offsets))
     if lengths is not None:
         offsets, kind = lengths, "lengths"
     source = _input_behind(offsets)
@@ -120,7 +120,7 @@ def _input_behind(tensor: Tensor) -> Tensor | None:
     return source if is_input and (source.dtype.kind == "i" or source.dtype == "uint8") else None
 
 
-def _summed(offsets: Tensor) -> Tensor | None:
+def summed_lengths(offsets: Tensor) -> Tensor | None:
     """The lengths, if this is a zero followed by their running total."""
     if (node := producer(offsets, "lengths_to_offsets")) is not None:
         return node.inputs[0]

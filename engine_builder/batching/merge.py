@@ -15,7 +15,7 @@ import numpy as np
 from ..errors import InvalidInputs, SerrateError
 from ..format.cases import Case, error_of, output_scales
 from ..format.config import EngineConfig, Merging
-from ..format.dims import Sizes, parse_dim, size_of, symbol, symbols_in
+from ..format.dims import Sizes, adds_up, parse_dim, size_of, symbol, symbols_in
 from ..format.layout import Arrays, BatchLayout
 from .draw import Inputs
 
@@ -23,7 +23,7 @@ Run = Callable[[Inputs], Mapping[str, np.ndarray]]
 
 
 class Merger:
-    """Whether merging keeps each answer is for the check to say: see `CheckRecord.batchable`."""
+    """Whether merging keeps each answer is decided elsewhere: see `CheckRecord.batchable`."""
 
     def __init__(self, config: EngineConfig, pad: bool) -> None:
         """With `pad`, requests of different lengths merge too."""
@@ -31,28 +31,30 @@ class Merger:
         layout = self.layout
         # Each first axis, with the entries that it does not add to a merged one.
         self._leading = dict.fromkeys(layout.rows, 0) | layout.sequences
-        # Padding would move the end that such an index counts from.
-        rules = (rule for rule in config.value_rules if rule.tensor in layout.shapes)
-        from_end = any(rule.negative and str in map(type, rule.sizes) for rule in rules)
-        self._padded = layout.padded_dim if pad and not from_end else None
+        self._padded = layout.padded_dim if pad else None
         self._fixed = [d for d in layout.dims if d not in self._leading and d != self._padded]
+        self._axes = {info.name: self._request_axis(info.shape) for info in config.outputs}
         self._output_shapes = lru_cache(4096)(self._shapes_at)
 
     @property
-    def possible(self) -> bool:
-        """Whether the shapes of the inputs and outputs allow merging at all."""
+    def obstacle(self) -> str | None:
+        """Why the shapes of the inputs and outputs rule out merging, if they do."""
         layout = self.layout
-        firsts = {name: layout.first_axes.get(name) for name in layout.shapes}
-        inner = {dim for shape in layout.shapes.values() for dim in shape[1:]}
-        of_offsets = {firsts[name] for name in layout.offsets}
-        return (
-            set(firsts.values()) == self._leading.keys()
-            and inner.isdisjoint(self._leading)
-            and all(rule.sizes[0] in layout.rows for rule in layout.dividers)
-            and all(firsts[rule.tensor] in layout.sequences for rule in layout.dividers)
-            and all(name in layout.offsets for name in firsts if firsts[name] in of_offsets)
-            and all(self._splits(info.shape) for info in self._config.outputs)
-        )
+        of_offsets = {layout.first_axes.get(name) for name in layout.offsets}
+        for name, shape in layout.shapes.items():
+            if not shape or shape[0] not in self._leading:
+                return f"input {name!r} has no dynamic first axis"
+            if again := [dim for dim in shape[1:] if dim in self._leading]:
+                return f"input {name!r} has {again[0]} as a later axis"
+            if shape[0] in of_offsets and name not in layout.offsets:
+                return f"input {name!r} is as long as the offsets"
+        for rule in layout.dividers:
+            if rule.sizes[0] not in layout.rows or layout.first_axes[rule.tensor] in layout.rows:
+                return f"input {rule.tensor!r} does not divide the first axis of another input"
+        for name, axis in self._axes.items():
+            if axis is None:
+                return f"output {name!r} has no one axis whose size is the sum over the requests"
+        return None
 
     def key(self, sizes: Sizes) -> Hashable:
         """Requests merge if their keys are equal. None for one that must run alone."""
@@ -89,11 +91,20 @@ class Merger:
         starts, parts = dict.fromkeys(outputs, 0), []
         for entry in sizes:
             part = {}
-            for name, (rows, *rest) in self._output_shapes(tuple(entry.items())).items():
-                part[name] = outputs[name][starts[name] : starts[name] + rows, *map(slice, rest)]
-                starts[name] += rows
+            for name, shape in self._output_shapes(tuple(entry.items())).items():
+                axis, cuts = self._axes[name] or 0, [*map(slice, shape)]
+                cuts[axis] = slice(starts[name], starts[name] + shape[axis])
+                part[name] = outputs[name][*cuts]
+                starts[name] += shape[axis]
             parts.append(part)
         return parts
+
+    def join(self, parts: Sequence[Arrays]) -> dict[str, np.ndarray]:
+        """The outputs of a request that was cut, from those of its pieces."""
+        return {
+            name: np.concatenate([part[name] for part in parts], axis)
+            for name, axis in self._axes.items()
+        }
 
     def cut(self, inputs: Arrays, start: int, stop: int) -> dict[str, np.ndarray]:
         """The request that has only the sequences from `start` up to `stop`."""
@@ -128,20 +139,19 @@ class Merger:
             for info in self._config.outputs
         }
 
-    def _splits(self, shape: Sequence[Any] | None) -> bool:
-        """Whether an output's rows add up over requests, and its other axes do not."""
-        if not shape or None in shape or isinstance(shape[0], int):
-            return False
-        rows, *rest = map(parse_dim, shape)
-        if not symbols_in(rest).isdisjoint(self._leading) or self._padded in symbols_in([rows]):
-            return False
-        counts, extra = [symbol(dim) for dim in self._leading], self.layout.sequences
+    def _request_axis(self, shape: Sequence[Any] | None) -> int | None:
+        """The one axis of an output whose size adds up over the requests."""
+        if not shape or None in shape:
+            return None
+        dims = [*map(parse_dim, shape)]
+        axes = [a for a, dim in enumerate(dims) if not symbols_in([dim]).isdisjoint(self._leading)]
+        if len(axes) != 1 or self._padded in symbols_in([dims[axes[0]]]):
+            return None
         # Only requests whose counts of sequences agree are merged.
+        extra = self.layout.sequences
         one = symbol(min(extra, default="_"))
-        rows = rows.xreplace({symbol(dim): one + more for dim, more in extra.items()}).expand()
-        # A sum of multiples of the counts of rows and sequences, and nothing else.
-        linear = sum(c * rows.coeff(c) for c in counts)
-        return rows.is_polynomial() is True and (rows - linear).expand() == 0
+        size = dims[axes[0]].xreplace({symbol(dim): one + more for dim, more in extra.items()})
+        return axes[0] if adds_up(size, frozenset(self._leading)) else None
 
 
 def _padded_together(parts: Sequence[np.ndarray], fill: int) -> np.ndarray:
@@ -158,7 +168,7 @@ def find_merging(
 ) -> Merging:
     """Tries whether requests give the same answers alone and merged."""
     merger = Merger(config, pad=False)
-    if not merger.possible:
+    if merger.obstacle:
         return "never"
     layout = merger.layout
     counts = [layout.count_sequences(layout.sizes(case.inputs)) or 0 for case in cases]
@@ -170,7 +180,7 @@ def find_merging(
         return "never"
     merger = Merger(config, pad=True)
     shortened = _shortened(requests[0], layout)
-    if shortened is None or not merger.possible:
+    if shortened is None or merger.obstacle:
         return "same_length"
     agree = _agree(run, merger, [shortened, requests[1]], cases, allowed)
     return "any_length" if agree else "same_length"

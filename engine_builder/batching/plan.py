@@ -48,10 +48,12 @@ class Plan(NamedTuple):
 class Planner:
     def __init__(self, config: EngineConfig, merge: bool = True) -> None:
         """Without `merge`, every piece runs alone. A large request is cut either way."""
-        self._merge = merge
-        self.merger = Merger(config, pad=config.check.batchable_across_lengths)
-        self._has_sequences = self.merger.possible
-        self._merges = config.check.batchable and self._has_sequences
+        record = config.check
+        self.merger = Merger(config, pad=record.batchable_across_lengths)
+        self._has_sequences = self.merger.obstacle is None
+        self._merges = merge and record.batchable and self._has_sequences
+        self._cuts = (record.cuttable or record.batchable) and self._has_sequences
+        self._needs_first_token = record.merging_needs_first_token
         self._rules, self._layout = InputRules(config), self.merger.layout
         self._most = [(dim, span.max) for dim, span in config.limits.dims.items()]
         # The inputs' names and shapes -> their untrimmed load and merging key.
@@ -63,11 +65,11 @@ class Planner:
         if known := self._by_shapes.get(shapes):
             load, key = known
             self._rules.check_values(inputs, load.sizes)
-            return Plan([Piece(inputs, self._trimmed(inputs, load), key if self._merge else None)])
+            return Plan([self._piece(inputs, load, key)])
         try:
             sizes, refusal = self._rules.sizes(inputs), None
         except InputError as error:
-            if not self._merges:
+            if not self._cuts:
                 raise
             sizes, refusal = self._rules.sizes_of_any_batch(inputs), str(error)
         self._rules.check_values(inputs, sizes)
@@ -77,16 +79,19 @@ class Planner:
             if len(self._by_shapes) >= _MOST_SHAPES:
                 self._by_shapes.clear()
             self._by_shapes[shapes] = load, key
-        whole = Piece(inputs, self._trimmed(inputs, load), key)
+        whole = self._piece(inputs, load, key)
         if refusal is None and self._fits(whole.load, load.area):
-            return Plan([whole if self._merge else whole._replace(key=None)])
-        if whole.key is None or not self._layout.can_cut(inputs):
+            return Plan([whole])
+        if not (
+            self._cuts and self._layout.count_sequences(sizes) and self._layout.can_cut(inputs)
+        ):
             if refusal is not None:
                 raise InputError(refusal)
             # The engine's own count of tokens may be lower, and decides.
             return Plan([whole._replace(key=None)])
         parts = self.merger.cuts(inputs, self._layout.cut_points(inputs, sizes, load.sequences))
-        return Plan(map(self._piece, parts), self.merger.output_bytes(sizes))
+        pieces = (self._piece(part, *self._untrimmed(self._rules.sizes(part))) for part in parts)
+        return Plan(pieces, self.merger.output_bytes(sizes))
 
     def together(self, first: Load, second: Load) -> Load | None:
         """The load of both in one run, or None if that is too much."""
@@ -99,9 +104,15 @@ class Planner:
             allowed = _ADDED_PADDING * (self._layout.limits.max_num_tokens or load.area)
         return load if self._fits(load, padded) and padded - load.area <= allowed else None
 
-    def _piece(self, inputs: Arrays) -> Piece:
-        load, key = self._untrimmed(self._rules.sizes(inputs))
-        return Piece(inputs, self._trimmed(inputs, load), key if self._merge else None)
+    def _piece(self, inputs: Arrays, load: Load, key: Hashable) -> Piece:
+        if (padding := self._layout.padding) is not None:
+            mask = inputs[padding.input]
+            if self._layout.trims and padding.value in mask[:, -1].tolist():
+                tokens = sum(self._layout.lengths(inputs).tolist())
+                load = Load(load.sizes, load.sequences, tokens, load.area)
+            if self._needs_first_token and padding.value in mask[:, 0].tolist():
+                key = None
+        return Piece(inputs, load, key)
 
     def _untrimmed(self, sizes: dict[str, int]) -> tuple[Load, Hashable]:
         layout = self._layout
@@ -111,17 +122,6 @@ class Planner:
         sequences = layout.count_sequences(sizes) if self._has_sequences else None
         key = self.merger.key(sizes) if self._merges else None
         return Load(sizes, sequences or 1, tokens, area), key
-
-    def _trimmed(self, inputs: Arrays, load: Load) -> Load:
-        padding = self._layout.padding
-        if (
-            self._layout.trims
-            and padding
-            and padding.value in inputs[padding.input][:, -1].tolist()
-        ):
-            tokens = sum(self._layout.lengths(inputs).tolist())
-            return Load(load.sizes, load.sequences, tokens, load.area)
-        return load
 
     def _fits(self, load: Load, padded: int) -> bool:
         return self._layout.tokens_fit(load.tokens, padded) and all(

@@ -10,13 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..analysis.independence import mixing_node
 from ..batching.draw import Inputs, draw_inputs
 from ..batching.merge import find_merging
 from ..batching.validate import InputRules
 from ..errors import BuildError, CheckError, InputError, InvalidInputs
 from ..format.cases import Case
-from ..format.config import CheckRecord, EngineConfig, Merging
+from ..format.config import CheckRecord, EngineConfig
 from ..format.dims import plain
 from ..format.dtypes import BF16, FP32
 from ..format.layout import BatchLayout
@@ -25,7 +24,6 @@ from ..graph.evaluate import Probe
 from ..graph.ir import Graph, Tensor
 from ..graph.plugin_nodes import op_of
 from ..graph.shape_inference import annotate_shapes
-from ..graph.walk import describe
 from ..options import BuildOptions
 from ..passes.rewrite import Rewritten
 from ..runtime.transfers import InputTensors
@@ -92,11 +90,8 @@ def _run_source(source: Source, rewritten: Rewritten, precision: str) -> Answers
     if options.no_check:
         return Answers([], reference.peaks, CheckRecord("off"), [])
     allowed = {info.name: _MERGED_FP32_ERROR for info in config.outputs}
-    merging: Merging = find_merging(reference, config, cases, allowed)
-    notes = []
-    if merging != "never" and (node := mixing_node(rewritten.graph, config)) is not None:
-        merging, notes = "never", [f"merging: off, because {describe(node)} spans all the requests"]
-    return Answers(cases, reference.peaks, CheckRecord("off", source_merging=merging), notes)
+    merging = find_merging(reference, config, cases, allowed)
+    return Answers(cases, reference.peaks, CheckRecord("off", source_merging=merging), [])
 
 
 def cases_from_source(

@@ -83,14 +83,18 @@ class CheckRecord:
     sizes: list[dict[str, int]] = field(default_factory=list)
     largest: list[dict[str, int]] = field(default_factory=list)
     errors: dict[str, OutputError] = field(default_factory=dict)
-    # Whether requests gave the same answers alone and merged along the first axis.
+    # Whether requests may be merged along the first axis: the graph proves it, and a trial agrees.
     batchable: bool = False
-    # Whether they did so with the shorter ones padded on the right, too.
+    # The same with the shorter ones padded on the right.
     batchable_across_lengths: bool = False
-    # The same for the source in fp32, where a faint leak between requests shows.
+    # The trial's result for the source in fp32, where a faint leak between requests shows.
     source_merging: Merging = "never"
     # Where it passed. On another device it runs again.
     device: str | None = None
+    # Whether a large request may be cut: the trial agreed, and no node mixes its sequences.
+    cuttable: bool = False
+    # Whether a request runs alone if one of its rows begins with padding.
+    merging_needs_first_token: bool = False
 
 
 @dataclass

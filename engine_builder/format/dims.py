@@ -89,6 +89,18 @@ def is_polynomial(dim: Dim) -> bool:
 
 
 @lru_cache(maxsize=4096)
+def adds_up(size: Dim, dims: frozenset[str]) -> bool:
+    """Whether it is a sum of whole multiples of these dimensions."""
+    size, symbols = sympy.expand(size), [symbol(name) for name in dims]
+    factors = [size.coeff(each) for each in symbols]
+    whole = all(f.is_integer and f.free_symbols.isdisjoint(symbols) for f in factors)
+    return (
+        whole
+        and sympy.expand(size - sum(f * s for f, s in zip(factors, symbols, strict=True))) == 0
+    )
+
+
+@lru_cache(maxsize=4096)
 def _linear_terms(dim: Dim) -> list[tuple[str, int]] | None:
     """Each name with its factor, and "" with the constant. SymPy is too slow for every run."""
     terms = dim.as_coefficients_dict().items()

@@ -23,6 +23,8 @@ DEFAULT_AXES |= {op: -1 for op in ("TopK", "Softmax", "LogSoftmax")}
 DEFAULT_AXES |= {f"{kind}Normalization": -1 for kind in ("Layer", "RMS", "Lp")}
 # Exporters write "to the end" as the largest int32 or int64.
 OPEN_END = 2**31 - 1
+# A term this low hides its key: BERT's -10000, as bf16 rounds it, and anything lower.
+MASKED = -9000.0
 _LISTED = 5
 
 

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from ..analysis.merging.proof import with_proof
 from ..backends.base import Backend
 from ..backends.registry import BACKENDS
 from ..errors import BuildError, EngineError
@@ -24,6 +25,7 @@ def summary_of(path: Path) -> Iterator[str]:
         graph = read_graph(path / folder.GRAPH)
     except BuildError as error:
         raise EngineError(f"cannot read {str(path)!r}: {error}") from error
+    config = with_proof(graph, config)
     megabytes = sum(size for size, _ in config.files.values()) / 1e6
     yield f"{path}: {config.backend}, {config.precision}, {megabytes:,.1f} MB"
     yield from (f"  {line}" for line in report_lines(config))

@@ -4,6 +4,7 @@ Matmuls, attention and embedding tables go narrow. Other arithmetic (norms, acti
 pooling) stays in fp32, which is free once a backend fuses it. The residual stream is narrow in
 bf16 and fp32 in fp16, whose range T5 exceeds. For the same reason an fp16 matmul whose input or
 result comes near that range is scaled down by a power of two and back up in fp32.
+What derives from positions stays in fp32, as bf16 cannot count past 256.
 """
 
 import math
@@ -11,7 +12,7 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from ..format.dtypes import BF16, FLOATS, FP16, FP32, NARROW, PRECISIONS
+from ..format.dtypes import BF16, BOOL, FLOATS, FP16, FP32, INT32, INT64, NARROW, PRECISIONS
 from ..format.markers import RUNTIME_DOMAIN
 from ..graph.conversions import numpy_from_onnx
 from ..graph.edit import Editor, redirect, set_input, tidy, widen
@@ -23,15 +24,16 @@ from ..graph.walk import (
     is_constant,
     names,
     only_reader,
-    origin,
     present,
     producer,
     unique,
+    variables,
 )
 
 _MATMULS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum")
 # These give their first input's type and do no arithmetic.
 _MOVES = RESHAPES | SHAPE_READERS | {"Transpose", "Slice", "Split", "Gather", "Expand", "Relu"}
+_PERIODIC = ("Sin", "Cos", "Tan")
 # What a sample's peak is scaled to. fp16 ends 32 times higher, for inputs unlike the samples.
 _FP16_PEAK = 2048.0
 
@@ -81,18 +83,26 @@ def narrow(graph: Graph, dtype: np.dtype, peaks: Mapping[str, float]) -> int:
     projections: set[str] = set()
     # Results that are too large for fp16, scaled back up.
     large: set[str] = set()
-    scaled = 0
+    scaled, counts, angles = 0, _counts(graph), _angles(graph)
     for node in list(graph.nodes):
         floats = [index for index, tensor in enumerate(node.inputs) if tensor.name in was_wide]
         results = [tensor for tensor in present(node.outputs) if tensor.name in was_wide]
         if not floats or node.op == "Cast":
             continue
         first, wanted, shrink = node.inputs[0], FP32, 1.0
-        if node.outputs[0].name in outputs or keeps_types(node):
+        counted = node.op not in _MOVES and not counts.isdisjoint(
+            names(node.inputs[i] for i in floats)
+        )
+        if (
+            node.outputs[0].name in outputs
+            or keeps_types(node)
+            or node.outputs[0].name in angles
+            or counted
+        ):
             pass
         elif node.op in _MATMULS:
             peak = peaks.get(node.name, 0)
-            wanted = dtype if _can_narrow(node, dtype) and math.isfinite(peak) else FP32
+            wanted = dtype if _fit(node.inputs, dtype) and math.isfinite(peak) else FP32
             if wanted == FP16 and peak > _FP16_PEAK:
                 shrink = 2.0 ** -math.ceil(math.log2(peak / _FP16_PEAK))
             elif any(map(is_constant, node.inputs)):
@@ -102,7 +112,8 @@ def narrow(graph: Graph, dtype: np.dtype, peaks: Mapping[str, float]) -> int:
             wanted = dtype if fits else FP32
         elif node.op == "Gather" and is_constant(first):
             # A vector is no embedding table. It may hold thresholds or positions.
-            wanted = dtype if len(first.shape) > 1 and _fit([first], dtype) else FP32
+            is_table = first.values.size > len(first.values) > 0
+            wanted = dtype if is_table and _fit([first], dtype) else FP32
         elif floats == [0] and (node.op in _MOVES or node.domain == RUNTIME_DOMAIN):
             wanted = first.dtype
         elif node.op == "Add" and _adds_narrow(node, projections, dtype):
@@ -143,11 +154,41 @@ def _narrow_before_joining(graph: Graph, dtype: np.dtype) -> None:
                 set_input(node, index, editor.cast(part, dtype))
 
 
-def _can_narrow(matmul: Node, dtype: np.dtype) -> bool:
-    """Not where an operand is whole numbers: bf16 would round rotary positions past 256."""
-    sources = (origin(tensor, _MOVES | {"Cast"}) for tensor in present(matmul.inputs))
-    counts = any(tensor.dtype is not None and tensor.dtype.kind in "iu" for tensor in sources)
-    return not counts and _fit(matmul.inputs, dtype)
+def _counts(graph: Graph) -> set[str]:
+    """What is computed from positions, sizes and other whole numbers, with no learned layer."""
+    counts = {tensor.name for tensor in graph.inputs if tensor.dtype in (INT32, INT64)}
+    for node in graph.nodes:
+        result, read = node.outputs[0], variables(node.inputs)
+        if node.op in SHAPE_READERS or result.dtype in (INT32, INT64, BOOL):
+            counts.update(names(node.outputs))
+        elif node.op in _MATMULS:
+            # An outer product, as of positions and frequencies, sums over nothing.
+            is_outer = (node.inputs[0].shape or [0])[-1] == 1 or node.op == "Einsum"
+            counts.update([result.name] if is_outer and counts.issuperset(names(read)) else ())
+        elif counts.issuperset(names(read)) and not _is_weight(node) and node.op not in _PERIODIC:
+            counts.update(names(node.outputs))
+    return counts
+
+
+def _is_weight(node: Node) -> bool:
+    """Whether its result holds learned values: a constant matrix, or part of one."""
+    if op_of(node):
+        return not node.op.startswith("broadcast_")
+    tables = (tensor for tensor in node.inputs if is_constant(tensor) and tensor.shape)
+    return any(sum(size > 1 for size in tensor.shape) > 1 for tensor in tables)
+
+
+def _angles(graph: Graph) -> set[str]:
+    """What goes into a sine or cosine, back to the matmul or table that makes it.
+
+    A large angle keeps its rounding error, whatever it was computed from.
+    """
+    angles = {node.inputs[0].name for node in graph.nodes if node.op in _PERIODIC}
+    for node in reversed(graph.nodes):
+        linear = node.op in (*_MOVES, "Add", "Cast", "Concat", "Div", "Mul", "Neg", "Pack", "Sub")
+        if linear and not angles.isdisjoint(names(node.outputs)):
+            angles.update(names(node.inputs))
+    return angles
 
 
 def _fit(tensors: Iterable[Tensor], dtype: np.dtype) -> bool:

@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from ..analysis.independence import require_independent_rows
 from ..analysis.jagged import declare_jagged, declared_rules, describe_jagged
 from ..analysis.limits import limits_from_graph
+from ..analysis.row_independence import require_independent_rows
 from ..analysis.value_rules import input_rules
 from ..errors import BuildError
 from ..format.config import CheckRecord, EngineConfig, TensorInfo

@@ -40,6 +40,7 @@ def verify_engine(engine: Engine, cases: Sequence[Case]) -> CheckRecord:
         status="passed",
         errors={name: replace(record.errors[name], engine=worst[name]) for name in worst},
         batchable=merging != "never",
+        cuttable=merging != "never",
         batchable_across_lengths=merging == "any_length",
         device=device_name(engine.device),
     )

@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import numpy as np
 import torch
 
 from ...engine_builder.batching.plan import Arrays, Planner
@@ -62,10 +61,14 @@ class ModelService:
         memory.add_reply(plan.reply_bytes)
         result, *more = results = await self._batcher.submit(plan.pieces)
         if more:
-            result = await offload_if_slow(plan.reply_bytes, _concatenate, results)
+            result = await offload_if_slow(plan.reply_bytes, self._join, results)
         if result.non_finite:
             self._statistics.record_non_finite(result.non_finite)
         return result
+
+    def _join(self, results: Sequence[Result]) -> Result:
+        outputs = self._planner.merger.join([result.outputs for result in results])
+        return Result(outputs, dict(sum((Counter(r.non_finite) for r in results), Counter())))
 
     async def retire(self) -> None:
         """Close, once the requests in flight are answered."""
@@ -125,8 +128,3 @@ def _identity(folder: Path) -> tuple[int, int] | None:
     except OSError:
         return None
     return found.st_ino, found.st_mtime_ns
-
-
-def _concatenate(results: Sequence[Result]) -> Result:
-    outputs = {n: np.concatenate([r.outputs[n] for r in results]) for n in results[0].outputs}
-    return Result(outputs, dict(sum((Counter(r.non_finite) for r in results), Counter())))

@@ -22,6 +22,7 @@ from ...graph.edit import Editor, copy_graph, redirect, tidy
 from ...graph.ir import Graph, Node, Tensor
 from ...graph.walk import (
     COMPARISONS,
+    MASKED,
     RESHAPES,
     Declined,
     describe,
@@ -34,7 +35,7 @@ from ...graph.walk import (
 from ..packing.core import Layer
 from ..packing.pack import reaches_keyless_queries
 from ..reshapes import collapse_layouts
-from .terms import MASKED, Scores, TermReader, Terms
+from .terms import Scores, TermReader, Terms
 
 _SCORE_STEPS = ("Add", "Sub", "Mul", "Div", "Cast", "Where", "Max")
 _PACKAGED = ("Attention", "MultiHeadAttention", "GroupQueryAttention")

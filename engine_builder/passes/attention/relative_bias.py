@@ -16,8 +16,8 @@ class Bias:
     is_bidirectional: bool
     max_distance: int
 
-    def buckets(self, length: int) -> np.ndarray:
-        relative = torch.arange(length)[None, :] - torch.arange(length)[:, None]
+    def buckets(self, positions: np.ndarray) -> np.ndarray:
+        relative = torch.from_numpy(positions[None, :] - positions[:, None])
         rule = (self.table.shape[1], self.is_bidirectional, self.max_distance)
         return buckets_from_relative(relative, *rule).numpy()
 

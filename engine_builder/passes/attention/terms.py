@@ -4,45 +4,38 @@ Exporters spell both in many ways. But the bias depends on shapes alone and the 
 `[batch, length]` tensor, so the graph is run with zero scores and compared with the kernel's rule.
 """
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from ...analysis.value_rules import mask_inputs
 from ...format.config import Limits
-from ...format.dims import Dim, is_static, size_of
+from ...format.dims import Dim, Sizes, is_static, shape_at, size_of, symbols_in
 from ...format.dtypes import BOOL, FP32, is_float
 from ...graph.evaluate import EvaluationError, Probe
 from ...graph.ir import Graph, Node, Tensor
 from ...graph.walk import (
-    COMPARISONS,
+    MASKED,
     RANDOM,
-    RESHAPES,
     SHAPE_READERS,
     Declined,
     ancestors,
     describe,
     free_inputs,
     is_constant,
-    present,
     producer,
     scalar_of,
     value_sources,
     variables,
 )
+from .distances import Evaluate, mask_patterns, refuse_sizes_as_values, sparse_probe
 from .relative_bias import Bias, bias_from_buckets, bias_from_values
 
-# A term this low hides its key: BERT's -10000, as bf16 rounds it, and anything lower.
-MASKED = -9000.0
-LONGEST_PROBE = 4096
-_SHORTEST = 160
-_LOOKUPS = ("Gather", "GatherElements", "GatherND")
-# Only the first input of these holds values.
-_MOVES = RESHAPES | {"Expand", "Slice", "Tile", "Transpose"}
-_COUNTERS = SHAPE_READERS | {"Range", "CumSum", "ReduceSum", "NonZero"}
-# Through these, a threshold on a position or a distance stays near a constant of the graph.
-_PLAIN = _MOVES | {*_LOOKUPS, "Abs", "Add", "Cast", "Concat", "Max", "Min", "Neg", "Sub", "Where"}
+# The lengths at which every query and key is evaluated: as a rule, and at most.
+_USUAL_PROBE, LONGEST_PROBE = 160, 4096
+# A term between these is neither rounding nor a mask.
+_FAINT, _STRONG = 1e-3, -MASKED
 
 
 @dataclass
@@ -109,33 +102,71 @@ class TermReader:
         matmul = scores.matmul.outputs[0]
         cone, leaves = self._cone(scores)
         lookup, longest = self._bias_lookup(cone, heads), self._range(length)[1]
-        needed = probe_length(cone, lookup, longest)
-        bias, size = None, min(needed, LONGEST_PROBE)
+        refuse_sizes_as_values(self._graph, cone, scores.logits, symbols_in([batch, length]))
+        bias, size = None, min(longest, _USUAL_PROBE)
         if lookup is not None:
             bias, size = self._read_bias(lookup, heads, length, size)
         probe = Probe(self._graph, [scores.logits], [matmul, *leaves])
+        zeros = {matmul.name: np.zeros((1, 1, 1, 1), FP32)}
+
+        def dense(sizes: Sizes, pattern: np.ndarray) -> np.ndarray:
+            return probe(sizes, zeros | {t.name: pattern.astype(t.dtype) for t in leaves})[0]
+
+        trials = [(dense, self._sizes({batch: 3, length: n}), None) for n in (1, 13)]
+        trials.append((dense, self._sizes({batch: 1, length: size}), None))
+        if size < longest:
+            trials.append(self._longest_trial(scores, cone, leaves, dense))
         candidates = [
             Terms(bias, Mask(leaves[0], padding) if leaves else None, causal)
             for padding in (0, 1)[: 1 + len(leaves)]
             for causal in (False, True)
         ]
-        for sizes, pattern in self._trials(batch, length, size, bool(leaves)):
-            values = {leaf.name: pattern.astype(leaf.dtype) for leaf in leaves}
-            (added,) = probe(sizes, {**values, matmul.name: np.zeros((1, 1, 1, 1), FP32)})
-            rows, columns = pattern.shape
-            added = np.broadcast_to(added, (rows, added.shape[1], columns, columns))
-            candidates = [terms for terms in candidates if _hides(added, pattern, terms)]
-            if not candidates:
-                raise Declined("the mask does more than hide padded or future keys")
-            if lookup is None and is_static([length]):
-                for terms in candidates:
-                    terms.bias = terms.bias or _stored_bias(added, pattern, terms, heads)
-            candidates = [terms for terms in candidates if _adds(added, pattern, terms)]
-            if not candidates:
-                raise Declined("what is added to the scores is not a bucketed relative bias")
-        if needed > size:
-            raise Declined(f"its bias or mask may change past {LONGEST_PROBE} tokens")
+        for evaluate, sizes, positions in trials:
+            rows, columns = shape_at([batch, length], sizes)
+            positions = np.arange(columns) if positions is None else positions
+            for pattern in mask_patterns((rows, columns), bool(leaves)):
+                added = evaluate(sizes, pattern)
+                added = np.broadcast_to(added, (rows, added.shape[1], columns, columns))
+                candidates = [terms for terms in candidates if _hides(added, pattern, terms)]
+                if not candidates:
+                    raise Declined("the mask does more than hide padded or future keys")
+                if lookup is None and is_static([length]):
+                    for terms in candidates:
+                        terms.bias = terms.bias or _stored_bias(added, pattern, terms, heads)
+                candidates = [t for t in candidates if _adds(added, pattern, t, positions)]
+                if not candidates:
+                    raise Declined("what is added to the scores is not a bucketed relative bias")
+        if leaves and leaves[0].dtype != BOOL:
+            self._refuse_weights(dense, trials[1][1], leaves[0])
         return candidates[0]
+
+    def _longest_trial(
+        self, scores: Scores, cone: list[Node], leaves: list[Tensor], dense: Evaluate
+    ) -> tuple[Evaluate, Sizes, np.ndarray | None]:
+        """Every distance at the longest length, or if that does not say it all, every pair."""
+        batch, _, length, _ = scores.logits.shape
+        least, longest = self._range(length)
+        largest = self._sizes({batch: self._range(batch)[1], length: longest})
+        given = [scores.matmul.outputs[0], *leaves]
+        if sparse := sparse_probe(self._graph, cone, given, largest, least):
+            evaluate, positions = sparse
+            return evaluate, self._sizes({batch: 1, length: len(positions)}), positions
+        if longest > LONGEST_PROBE:
+            raise Declined(
+                f"its bias or mask does not go by distance alone, and may change past "
+                f"{LONGEST_PROBE} tokens"
+            )
+        return dense, self._sizes({batch: 1, length: longest}), None
+
+    def _refuse_weights(self, dense: Evaluate, sizes: Sizes, mask: Tensor) -> None:
+        """`log(weight)` is a mask at 0 and 1 too, but such a model is meant for other values."""
+        shape = shape_at(mask.shape, sizes)
+        usual = dense(sizes, np.ones(shape))
+        for value in (0.5, 2) if is_float(mask.dtype) else (2,):
+            with np.errstate(invalid="ignore"):
+                change = np.abs(dense(sizes, np.full(shape, value)) - usual)
+            if ((change > _FAINT) & (change < _STRONG)).any():
+                raise Declined(f"{mask.name!r} weighs the keys, and does not only hide some")
 
     def _cone(self, scores: Scores) -> tuple[list[Node], list[Tensor]]:
         """The nodes that add the terms, and the mask that they start from, if there is one."""
@@ -157,20 +188,6 @@ class TermReader:
             if node.op.startswith(RANDOM):
                 raise Declined(f"{describe(node)} makes the scores random")
         return cone, leaves
-
-    def _trials(
-        self, batch: Dim, length: Dim, size: int, masked: bool
-    ) -> Iterator[tuple[dict[str, int], np.ndarray]]:
-        """Sizes and masks: short rows, then the whole reach. Each key is both kept and hidden."""
-        random, seen = np.random.default_rng(0), set()
-        for rows, columns in ((3, 1), (3, 13), (1, size)):
-            sizes = self._sizes({batch: rows, length: columns})
-            shape = (size_of(batch, sizes), size_of(length, sizes))
-            if shape not in seen:
-                seen.add(shape)
-                full, some = np.ones(shape, bool), random.random(shape) < 0.5
-                patterns = (full, ~full, some, ~some) if masked else (full,)
-                yield from ((sizes, pattern) for pattern in patterns)
 
     def _range(self, dim: Dim) -> tuple[int, int]:
         span = None if is_static([dim]) else self._limits.dims[str(dim)]
@@ -240,10 +257,10 @@ def _hides(added: np.ndarray, pattern: np.ndarray, terms: Terms) -> bool:
     )
 
 
-def _adds(added: np.ndarray, pattern: np.ndarray, terms: Terms) -> bool:
+def _adds(added: np.ndarray, pattern: np.ndarray, terms: Terms, positions: np.ndarray) -> bool:
     """Whether `added` is just the bias at the keys that count."""
     bias = terms.bias
-    expected = bias.table.astype(FP32)[:, bias.buckets(pattern.shape[1])] if bias else 0
+    expected = bias.table.astype(FP32)[:, bias.buckets(positions)] if bias else 0
     return all(
         ((row == expected) | ~allowed).all()
         for row, allowed in zip(added, _allowed(pattern, terms), strict=True)
@@ -257,50 +274,3 @@ def _stored_bias(added: np.ndarray, pattern: np.ndarray, terms: Terms, heads: in
     if not values.any():
         return None
     return bias_from_values(np.broadcast_to(values, (heads, *values.shape[1:])), terms.causal)
-
-
-def probe_length(cone: Sequence[Node], bias_lookup: Node | None, longest: int) -> int:
-    """A length that shows all that `cone` adds: at 160 tokens, a window of 300 looks like none."""
-    if not _counts_plainly(_value_nodes(cone, bias_lookup)):
-        return longest
-    return min(longest, max(_SHORTEST, 2 * _largest_distance(cone, bias_lookup, longest) + 3))
-
-
-def _value_nodes(cone: Sequence[Node], bias_lookup: Node | None) -> list[Node]:
-    """Without the nodes that only give shapes, buckets, or places in the mask."""
-    wanted, kept = {tensor.name for node in cone[-1:] for tensor in node.outputs}, []
-    for node in reversed(cone):
-        if node is bias_lookup or not any(tensor.name in wanted for tensor in node.outputs):
-            continue
-        kept.append(node)
-        moves = node.op in _MOVES or (node.op in _LOOKUPS and not is_constant(node.inputs[0]))
-        if node.op != "ConstantOfShape":
-            wanted.update(tensor.name for tensor in present(node.inputs[: 1 if moves else None]))
-    return kept[::-1]
-
-
-def _counts_plainly(nodes: Sequence[Node]) -> bool:
-    counts: set[str] = set()
-    for node in nodes:
-        counted = any(tensor.name in counts for tensor in node.inputs)
-        if node.op in COMPARISONS or not (counted or node.op in _COUNTERS):
-            continue
-        if node.op not in _PLAIN | _COUNTERS or is_float(node.outputs[0].dtype):
-            return False
-        counts.update(tensor.name for tensor in node.outputs)
-    return True
-
-
-def _largest_distance(cone: Sequence[Node], bias_lookup: Node | None, longest: int) -> int:
-    """The largest constant that could be a window or a period."""
-    largest = 0
-    for node in cone:
-        # ConstantOfShape holds its value as an attribute.
-        for tensor in filter(is_constant, (*node.inputs, *node.attrs.values())):
-            if tensor.dtype.kind in "iu" or node.op in (*COMPARISONS, "Mod"):
-                values = np.abs(tensor.values.astype(np.float64))
-                largest = max(largest, int(values[values <= longest].max(initial=0)))
-            # A stored mask, or a vector that one is made from, can hold anything anywhere.
-            if node is not bias_lookup:
-                largest = max([largest, *(min(size, longest) // 2 for size in tensor.shape)])
-    return largest

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ...analysis.value_rules import mask_inputs
 from ...format.config import Limits, Padding, ValueRule
 from ...format.dims import shape_at, size_of
+from ...format.dtypes import BOOL
 from ...graph.evaluate import EvaluationError, Probe
 from ...graph.ir import Graph, Node, Tensor
 from ...graph.walk import (
@@ -46,13 +46,20 @@ def find_padding(
         operands = [tensor for node in cone for tensor in node.inputs if is_constant(tensor)]
         if any(node.op not in ELEMENTWISE for node in cone) or None in map(scalar_of, operands):
             continue
-        masks |= ({source.name} & mask_inputs(graph)) - ids
+        # What the model only tests may be weights too, unless its name says otherwise.
+        masks |= (
+            {source.name} - ids if "mask" in source.name.lower() or source.dtype == BOOL else set()
+        )
         # Token ids can mark their own padding, as in `ids != 0`.
         tested = () if source.name in masks else {scalar_of(t) for n in cone for t in n.inputs}
         marks = {0, 1} | {int(v) for v in tested if v is not None and 0 <= v < 2**31}
         marks |= set() if source.name in masks else {max(marks) + 1}
         hidden = _hidden_values(graph, keep, source, sorted(marks), limits)
-        if padding is None and hidden and (source.name in masks or _tests_one_value(cone)):
+        if (
+            padding is None
+            and hidden
+            and (source.name in masks or _tests_one_value(cone, source.name in ids))
+        ):
             padding = Padding(source.name, hidden[0]) if len(hidden) == 1 else None
     return padding, [ValueRule(name, "mask") for name in sorted(masks)]
 
@@ -71,12 +78,13 @@ def _hidden_values(
         return []
 
 
-def _tests_one_value(cone: Sequence[Node]) -> bool:
+def _tests_one_value(cone: Sequence[Node], never_negative: bool) -> bool:
     """Whether a mask made from data singles out one value of it: `ids != 3`, but not `ids > 3`."""
     tests = [node for node in cone if node.op not in ("Cast", "Not")]
     if len(tests) != 1:
         return not tests
-    return tests[0].op == "Equal" or (tests[0].op, scalar_of(tests[0].inputs[-1])) == ("Greater", 0)
+    above_zero = (tests[0].op, scalar_of(tests[0].inputs[-1])) == ("Greater", 0)
+    return tests[0].op == "Equal" or (above_zero and never_negative)
 
 
 @dataclass

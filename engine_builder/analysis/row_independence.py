@@ -1,7 +1,7 @@
-"""Shows that the requests in a run, or the rows of a jagged input, do not affect each other.
+"""Shows that a jagged model can be padded: no tensor's first rows depend on the rows after them.
 
-A jagged model can be padded if no tensor's first rows depend on the rows after them. Every dynamic
-dimension is then a first axis, and nothing sums or picks across rows but the jagged ops.
+Every dynamic dimension is then a first axis, sizes only ever say how many rows there are, and
+nothing sums or picks across rows but the jagged ops, which leave spare rows out.
 """
 
 import math
@@ -12,16 +12,13 @@ import torch
 
 from ...plugins.adapters.onnx_node import arguments_from_node, input_parameters
 from ...plugins.op import Op
-from ..format.config import EngineConfig
-from ..format.dims import Dim, is_known, is_static, shape_at, symbol, symbols_in
+from ..format.dims import Dim, is_known, is_static, shape_at, symbol
 from ..format.layout import BatchLayout
-from ..graph.control_flow import is_control
 from ..graph.conversions import TORCH_FROM_NUMPY
 from ..graph.edit import copy_graph
 from ..graph.ir import Graph, Node, Tensor
 from ..graph.plugin_nodes import op_of
 from ..graph.walk import (
-    COMPARISONS,
     DEFAULT_AXES,
     ELEMENTWISE,
     OPEN_END,
@@ -33,14 +30,11 @@ from ..graph.walk import (
     names,
     present,
     scalar_of,
-    value_sources,
 )
 from .host_tensors import host_tensors
 
 # The inputs that may be computed from shapes.
 _SIZE_INPUTS = {"Reshape": 1, "Expand": 1, "Tile": 1, "ConstantOfShape": 0, "Range": 1}
-_DIVIDERS = ("offsets", "lengths", "counts")
-_THRESHOLDS = COMPARISONS - {"Equal"}
 
 
 def require_independent_rows(graph: Graph, layout: BatchLayout) -> None:
@@ -185,20 +179,3 @@ def _reads_own_rows(node: Node) -> bool:
             if axis % rank == 0
         )
     return False
-
-
-def mixing_node(graph: Graph, config: EngineConfig) -> Node | None:
-    """The first node that makes one value, or one choice, for all the requests in a run."""
-    leading = symbols_in(tensor.shape[0] for tensor in graph.inputs if tensor.shape)
-    inner = config.limits.dims.keys() - leading
-    # The longest or the total of the lengths only sizes a jagged model's tensors.
-    dividers = {rule.tensor for rule in config.value_rules if rule.kind in _DIVIDERS}
-    sources = value_sources(graph)
-    for node in graph.nodes:
-        if is_control(node):
-            return node
-        for tensor in present(node.outputs):
-            chooses = node.op in _THRESHOLDS and set(tensor.shape or ()) <= {1}
-            if chooses or (sources[tensor.name] - dividers and is_known(tensor.shape, inner)):
-                return node
-    return None

@@ -1,0 +1,1 @@
+"""The proof that requests may share a run. `proof.py` is its entry."""

@@ -1,0 +1,106 @@
+"""The least and greatest values of the whole numbers in a graph, when a request runs alone."""
+
+import math
+from typing import NamedTuple
+
+import sympy
+
+from ...format.dims import Dim
+from ...format.dtypes import BOOL, is_float
+from ...graph.ir import Graph, Node, Tensor
+from ...graph.walk import RESHAPES, axes_of, axis_of, is_constant, origin, present, producer
+
+_PICKS = RESHAPES | {"Expand", "Gather", "GatherElements", "Slice", "Tile", "Transpose"}
+_LARGEST_READ = 2**16
+
+
+class Interval(NamedTuple):
+    low: Dim
+    high: Dim
+
+
+_ANY = Interval(-sympy.oo, sympy.oo)
+
+
+def at_least(value: Dim, least: Dim) -> bool:
+    """Whether that holds at every size."""
+    return bool(sympy.expand(value - least).is_extended_nonnegative)
+
+
+class Bounds:
+    def __init__(self, graph: Graph, masks: set[str], never_empty: str | None) -> None:
+        """`masks` are inputs of 0 and 1. Each row of the one named `never_empty` has a 1."""
+        self._opset, self._never_empty = graph.opset, never_empty
+        self._known = dict.fromkeys(masks, Interval(0, 1))
+        for node in graph.nodes:
+            if not node.domain and (found := self._derive(node)) != _ANY:
+                self._known[node.outputs[0].name] = found
+
+    def __getitem__(self, tensor: Tensor) -> Interval:
+        if is_constant(tensor) and 0 < tensor.values.size <= _LARGEST_READ:
+            if is_float(tensor.dtype) and tensor.values.size > 1:
+                return _ANY
+            low, high = tensor.values.min().item(), tensor.values.max().item()
+            return Interval(int(low), int(high)) if low % 1 == high % 1 == 0 else _ANY
+        return self._known.get(tensor.name, Interval(0, 1) if tensor.dtype == BOOL else _ANY)
+
+    def value(self, tensor: Tensor) -> Dim | None:
+        """What all its elements are, as an expression in the input dimensions."""
+        low, high = self[tensor]
+        return low if low == high else None
+
+    def index_within(self, tensor: Tensor, size: Dim) -> bool:
+        low, high = self[tensor]
+        return at_least(low, 0) and at_least(size - 1, high)
+
+    def _derive(self, node: Node) -> Interval:
+        op, inputs, result = node.op, present(node.inputs), node.outputs[0]
+        if (
+            not inputs
+            or result.dtype is None
+            or result.dtype.itemsize < 4
+            or result.dtype.kind == "O"
+        ):
+            return _ANY
+        shaped = producer(inputs[0], "Shape") if op == "Gather" else None
+        if shaped and shaped.inputs[0].shape and (axis := self.value(inputs[1])) is not None:
+            shape = shaped.inputs[0].shape[shaped.attrs.get("start") : shaped.attrs.get("end")]
+            return Interval(shape[axis], shape[axis])
+        if op in ("ArgMax", "ArgMin") and inputs[0].shape:
+            return Interval(0, inputs[0].shape[axis_of(node, self._opset)] - 1)
+        if op in _PICKS or op == "Cast":
+            return self[inputs[0]]
+        if op == "ReduceSum" and inputs[0].shape and self[inputs[0]] == (0, 1):
+            shape, axes = inputs[0].shape, axes_of(node) or range(len(inputs[0].shape))
+            summed = [shape[axis] for axis in axes]
+            mask = origin(inputs[0])
+            has_one = mask.name == self._never_empty and summed == mask.shape[1:]
+            return Interval(int(has_one), math.prod(summed))
+        if op in ("Add", "Sub", "Mul", "Max", "Min", "Clip", "Range"):
+            return self._arithmetic(node)
+        return _ANY
+
+    def _arithmetic(self, node: Node) -> Interval:
+        ranges = [self[tensor] if tensor.name else _ANY for tensor in node.inputs]
+        if all(each == _ANY for each in ranges):
+            return _ANY
+        (a, b, c), (lows, highs) = (*ranges, _ANY, _ANY)[:3], zip(*ranges, strict=True)
+        match node.op:
+            case "Add":
+                return Interval(a.low + b.low, a.high + b.high)
+            case "Sub":
+                return Interval(a.low - b.high, a.high - b.low)
+            case "Mul" if all(at_least(low, 0) for low in lows) and sympy.oo not in highs:
+                return Interval(a.low * b.low, a.high * b.high)
+            case "Max":
+                return Interval(sympy.Max(*lows), sympy.Max(*highs))
+            case "Min":
+                return Interval(sympy.Min(*lows), sympy.Min(*highs))
+            case "Clip":
+                floor = b if present(node.inputs[1:2]) else Interval(-sympy.oo, -sympy.oo)
+                ceiling = c if present(node.inputs[2:]) else Interval(sympy.oo, sympy.oo)
+                ends = zip(a, floor, ceiling, strict=True)
+                return Interval(*(sympy.Min(sympy.Max(x, low), high) for x, low, high in ends))
+            case "Range" if at_least(c.low, 1) and not is_float(node.outputs[0].dtype):
+                return Interval(a.low, b.high - 1)
+        return _ANY

@@ -1,0 +1,113 @@
+"""Decides from an engine's graph which requests may share a run, and whether one may be cut.
+
+A trial at small sizes cannot see a threshold, so it can only take away what this allows.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from ...batching.merge import Merger
+from ...format.config import EngineConfig, Merging
+from ...format.dims import Dim, parse_dim, plain, symbol
+from ...format.layout import BatchLayout
+from ...format.markers import OFFSETS, TOKENS
+from ...graph.edit import copy_graph
+from ...graph.ir import Graph
+from ...graph.walk import present
+from .bounds import Bounds
+from .lengths import Lengths
+from .requests import Requests
+
+
+class Proof(NamedTuple):
+    merging: Merging
+    # Why it is not "any_length". Empty where the engine has no padded length.
+    reason: str = ""
+    # Whether a node was found that mixes sequences, so that cutting would change an answer too.
+    mixes: bool = False
+    # Whether it holds only for rows that do not begin with padding.
+    needs_first_token: bool = False
+
+
+def prove_merging(graph: Graph, config: EngineConfig) -> Proof:
+    """`graph` is the engine's own, with its shapes."""
+    if obstacle := Merger(config, pad=False).obstacle:
+        return Proof("never", obstacle, mixes=True)
+    proof = _prove(graph, config, first_is_real=False)
+    if proof.reason and config.padding is not None:
+        other = _prove(graph, config, first_is_real=True)
+        return other._replace(needs_first_token=True) if other.merging != proof.merging else proof
+    return proof
+
+
+def _prove(graph: Graph, config: EngineConfig, first_is_real: bool) -> Proof:
+    layout, padding = BatchLayout.of(config), config.padding
+    # Requests merge only if all their inputs count the same number of sequences.
+    count = min(layout.sequences, key=lambda dim: layout.sequences[dim])
+    same = {symbol(dim): symbol(count) + extra for dim, extra in layout.sequences.items()}
+    graph = _substituted(graph, same | {OFFSETS: symbol(count) + 1})
+    masks = {rule.tensor for rule in config.value_rules if rule.kind == "mask"}
+    marks_real = first_is_real and padding is not None and padding.value == 0
+    bounds = Bounds(graph, masks, padding.input if padding and marks_real else None)
+    public = len(config.outputs)
+    if stop := Requests(graph, layout, bounds, count).first_stop(graph.outputs[:public]):
+        return Proof("never", stop.reason, stop.mixes)
+    if padding is None or (length := layout.padded_dim) is None:
+        return Proof("same_length")
+    for node in graph.nodes:
+        if node.op == "Spans":
+            batch, width = (parse_dim(node.attrs[key]) for key in ("batch", "length"))
+            graph = _substituted(graph, {TOKENS: (batch * width).xreplace(same)})
+    if stop := Lengths(graph, bounds, padding, length, first_is_real).first_stop(
+        graph.outputs[:public]
+    ):
+        return Proof("same_length", stop.reason)
+    return Proof("any_length")
+
+
+def _substituted(graph: Graph, dims: dict[Dim, Dim]) -> Graph:
+    graph, known = copy_graph(graph), {}
+    for tensor in (*graph.inputs, *(t for node in graph.nodes for t in present(node.outputs))):
+        for dim in {dim for dim in tensor.shape or () if not isinstance(dim, int)} - known.keys():
+            known[dim] = plain(dim.xreplace(dims))
+        tensor.shape = tensor.shape and [known.get(dim, dim) for dim in tensor.shape]
+    return graph
+
+
+def with_proof(graph: Graph, config: EngineConfig) -> EngineConfig:
+    """The config, allowing only what both its check and the proof do, with a note of why."""
+    record, proof = config.check, prove_merging(graph, config)
+    batchable = record.batchable and proof.merging != "never"
+    record = replace(
+        record,
+        batchable=batchable,
+        batchable_across_lengths=record.batchable_across_lengths and proof.merging == "any_length",
+        cuttable=(record.cuttable or record.batchable) and not proof.mixes,
+        merging_needs_first_token=proof.needs_first_token,
+    )
+    notes = [note for note in config.notes if not note.startswith("merging: ")]
+    return replace(config, check=record, notes=[*notes, *_notes(config, proof)])
+
+
+def _notes(config: EngineConfig, proof: Proof) -> list[str]:
+    record = config.check
+    checked, reason = record.status == "passed", proof.reason
+    if proof.merging != "never" and record.status == "off":
+        reason = "the check was skipped (--no-check)"
+    elif proof.merging != "never" and checked and not record.batchable:
+        counts = map(BatchLayout.of(config).count_sequences, record.sizes)
+        reason = "the check's requests did not give the same answers alone and merged"
+        if all((count or 0) < 2 for count in counts):
+            reason = (
+                "the check ran no batch of two sequences; allow one, and put one in any --samples"
+            )
+    elif proof.merging != "never":
+        if (
+            not reason
+            and checked
+            and proof.merging == "any_length"
+            and not record.batchable_across_lengths
+        ):
+            reason = "the check's requests did not give the same answers padded"
+        return [f"merging: only at equal lengths, because {reason}"] if reason else []
+    return [f"merging: off, because {reason}"]

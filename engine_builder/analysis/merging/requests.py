@@ -1,0 +1,249 @@
+"""Shows that no request's values or sizes reach another's answer.
+
+It holds of every tensor with an axis of requests that, in a merged run, it is what each request
+gives alone, joined along that axis.
+"""
+
+import sympy
+
+from ...format.dims import Dim, adds_up, from_values, plain, symbol
+from ...format.layout import BatchLayout
+from ...format.markers import RUNTIME_DOMAIN, TOKENS
+from ...graph.ir import Graph, Node, Tensor
+from ...graph.plugin_nodes import named_arguments, op_of
+from ...graph.walk import present, producer
+from ..jagged import summed_lengths
+from .bounds import Bounds
+from .follow import Column, Follower, Stop, counts_from_zero, is_reshape
+from .operators import BROADCASTING, MOVES, works_along
+
+# Comparing a row's number with an offset of another request gives this: where the row's request is
+# the earlier one, and where it is the later.
+_ACROSS = {"GreaterOrEqual": (False, True), "Less": (True, False)}
+_MIRRORED = {"LessOrEqual": "GreaterOrEqual", "Greater": "Less"}
+
+
+class Requests(Follower):
+    what = "the batch's size"
+
+    def __init__(self, graph: Graph, layout: BatchLayout, bounds: Bounds, count: str) -> None:
+        """In the graph's shapes, `count` alone is the number of sequences."""
+        super().__init__(graph, {count, *layout.rows, TOKENS.name}, bounds)
+        self._count = symbol(count)
+        ends = {rule.tensor: symbol(str(rule.sizes[0])) for rule in layout.dividers}
+        # For offsets, where they end. For a vector of lengths, what they add up to.
+        self._offsets = {name: ends[name] for name in layout.offsets}
+        self._totals = {name: end for name, end in ends.items() if name not in layout.offsets}
+        # An index that is higher in a merged run, by this size summed over the earlier requests.
+        self._shifts: dict[str, Dim] = {}
+        # Those of them that are a sequence's start or end.
+        self._ends: set[str] = set()
+        # A [sequences, rows] tensor, with its truth where the two are of different requests.
+        self._across: dict[str, tuple[bool, bool]] = {}
+
+    def check_output(self, tensor: Tensor) -> None:
+        super().check_output(tensor)
+        if tensor.name in (*self._shifts, *self._offsets, *self._across):
+            raise Stop("counts from the start of the batch", mixes=True)
+
+    def apply(self, node: Node, operands: list[tuple[int, Tensor]]) -> None:
+        result, tensors = node.outputs[0], [tensor for _, tensor in operands]
+        if (node.domain, node.op) == (RUNTIME_DOMAIN, "Spans"):
+            self._offsets[result.name] = TOKENS
+        elif (op := op_of(node)) and (op.offsets or op.output_offsets):
+            self._jagged(node)
+        elif not any(map(self.axes, present(node.outputs))):
+            if all(not from_values(*tensor.shape) for tensor in present(node.outputs)):
+                raise Stop("makes one value from all the requests", mixes=True)
+            raise Stop("has a size that depends on values")
+        elif not (self._makes_offsets(node) or self._compares_rows(node, tensors)):
+            self._follow(node, operands)
+            self._add_up(node)
+
+    def _follow(self, node: Node, operands: list[tuple[int, Tensor]]) -> None:
+        result = node.outputs[0]
+        split = [(index, tensor) for index, tensor in operands if self.axes(tensor)]
+        if any(len(self.axes(tensor)) > 1 for tensor in present(node.outputs)):
+            raise Stop("pairs each request with every other")
+        if any(tensor.name in (*self._offsets, *self._across) for _, tensor in split):
+            raise Stop("reads offsets, or what was made of them, in a way that has no rule")
+        size = result.shape[self.axes(result)[0]] if self.axes(result) else None
+        if size is None or not adds_up(size, frozenset(self.dims)):
+            raise Stop(f"has a size, {size}, that is not the sum of those of the requests")
+        if (columns := self.columns(node)) and self.axes(node.inputs[0]) == [0]:
+            self._look_up(node, columns)
+            return
+        if not split:
+            self._create(node, size)
+            return
+        if is_reshape(node):
+            self.reshape(node)
+        else:
+            self._carry(node, split, size)
+        self._shift(node, [tensor for _, tensor in split])
+
+    def _create(self, node: Node, size: Dim) -> None:
+        """A node that makes an axis of requests from sizes alone."""
+        if node.op == "Range" and counts_from_zero(node.outputs[0], self.bounds) is not None:
+            self._shifts[node.outputs[0].name] = size
+            return
+        axis = self.axes(node.outputs[0])[0]
+        repeats_one = node.op == "Tile" and node.inputs[0].shape[axis] == 1
+        if node.domain or not (repeats_one or node.op in ("Expand", "ConstantOfShape")):
+            raise Stop("gives each place in the batch a value of its own", mixes=True)
+
+    def _carry(self, node: Node, split: list[tuple[int, Tensor]], size: Dim) -> None:
+        outers = {self.outer.get(tensor.name, 1) for _, tensor in split}
+        for index, tensor in split:
+            if (along := works_along(node, index, self.graph.opset)) is None:
+                raise Stop("is an operator with no rule for merging")
+            if (axis := self.axes(tensor)[0]) in along:
+                raise Stop("works along the axis of the requests", mixes=node.op not in MOVES)
+            if tensor.shape[axis] != size or len(outers) > 1:
+                raise Stop("does not line its operands up request by request")
+        if node.op.endswith("Elements") and len(split) < len(node.inputs):
+            # Their operands do not broadcast: each is read at the others' place in the batch.
+            axis = node.attrs.get("axis", 0) % len(node.inputs[0].shape)
+            if node.op != "GatherElements" or self.axes(node.inputs[1]) != [axis]:
+                raise Stop("picks by the place in the batch", mixes=True)
+        if (outer := outers.pop()) != 1:
+            self.outer.update((tensor.name, outer) for tensor in present(node.outputs))
+
+    def _shift(self, node: Node, split: list[Tensor]) -> None:
+        shifts, result = [self._shifts.get(t.name, 0) for t in node.inputs], node.outputs[0]
+        if not any(shift != 0 for shift in shifts):
+            return
+        whole = result.dtype.kind == "i" and result.dtype.itemsize >= 4
+        if whole and node.op in ("Add", "Sub"):
+            shift = shifts[0] + shifts[1] * (1 if node.op == "Add" else -1)
+        elif whole and (is_reshape(node) or node.op in ("Cast", "Expand", "Tile", "Transpose")):
+            shift = shifts[0]
+            self._ends.update([result.name] if split[0].name in self._ends else ())
+        else:
+            raise Stop("computes with a place in the batch", mixes=node.op in BROADCASTING)
+        if (shift := plain(sympy.expand(shift))) != 0:
+            self._shifts[result.name] = shift
+
+    def _look_up(self, node: Node, columns: list[Column]) -> None:
+        """Each request must pick among its own rows."""
+        (row, rows), *rest = columns
+        data, used = node.inputs[0], [node.inputs[0], *(column.indices for column in columns)]
+        own = self._shifts.get(row.name) == rows and self.bounds.index_within(row, rows)
+        if not own or any(tensor.name in self.outer for tensor in used):
+            raise Stop("may pick a row of another request")
+        if any(tensor.name in self._shifts for tensor in (data, *(c.indices for c in rest))):
+            raise Stop("computes with a place in the batch")
+
+    def _jagged(self, node: Node) -> None:
+        """These ops keep sequences apart, if each request's offsets end where its rows do."""
+        op, arguments = op_of(node), named_arguments(node)
+        assert op is not None
+        divided = {name: arguments[values] for name, values in op.offsets.items()}
+        divided |= {name: node.outputs[index] for name, index in op.output_offsets.items()}
+        for name, values in divided.items():
+            end = arguments[name] and self._offsets.get(arguments[name].name)
+            if arguments[name] and (end is None or sympy.expand(end - values.shape[0]) != 0):
+                raise Stop(f"has {name} that are not known to end at its last row")
+        for parameter in op.parameters:
+            tensor = arguments[parameter.name]
+            if parameter.kind != "tensor" or tensor is None or parameter.name in divided:
+                continue
+            plain_rows = tensor.name not in (*self.outer, *self._shifts, *self._offsets)
+            if self.axes(tensor) != ([] if "table" in parameter.name else [0]) or not plain_rows:
+                raise Stop(f"has a {parameter.name} that does not go request by request")
+        if any(self.axes(tensor) != [0] for tensor in node.outputs):
+            raise Stop("has a size that depends on the whole batch", mixes=True)
+
+    def _makes_offsets(self, node: Node) -> bool:
+        """Whether the node gives offsets, or the starts or ends of sequences."""
+        result, ends = node.outputs[0], [self._offsets.get(t.name) for t in node.inputs]
+        if result.dtype is None or result.dtype.kind != "i" or len(result.shape) > 2:
+            return False
+        if node.op == "Slice" and ends[0] is not None and result.shape[0] == self._count:
+            start, *_, step = (self.bounds.value(t) for t in node.inputs[1:])
+            if len(node.inputs) == 5 and step != 1 and len(result.shape) == 1:
+                return False
+            self._shifts[result.name] = ends[0]
+            self._ends.add(result.name)
+            return start in (0, 1)
+        if result.shape[0] != self._count + 1 or list(result.shape[1:]) not in ([], [1]):
+            return False
+        if (end := self._end_of(node, ends)) is not None:
+            self._offsets[result.name] = plain(sympy.expand(end))
+        return end is not None
+
+    def _end_of(self, node: Node, ends: list[Dim | None]) -> Dim | None:
+        values = [self.bounds.value(tensor) for tensor in node.inputs]
+        if (lengths := summed_lengths(node.outputs[0])) is not None:
+            return self._totals.get(lengths.name)
+        if node.op == "Range" and values[0] == 0 and values[2] is not None:
+            return self._count * values[2]
+        if is_reshape(node) or node.op == "Cast":
+            return ends[0]
+        return _combined(node.op, ends, values)
+
+    def _add_up(self, node: Node) -> None:
+        """Records what a vector of lengths adds up to, where that follows from its inputs."""
+        result = node.outputs[0]
+        if list(result.shape) != [self._count] or result.dtype.kind != "i":
+            return
+        totals = [self._totals.get(tensor.name) for tensor in node.inputs]
+        values = [self.bounds.value(tensor) for tensor in node.inputs]
+        cuts = [producer(tensor, "Slice") for tensor in node.inputs]
+        if is_reshape(node) or node.op == "Cast":
+            total = totals[0]
+        elif node.op == "Sub" and self._ends.issuperset(t.name for t in node.inputs):
+            starts = [cut and self.bounds.value(cut.inputs[1]) for cut in cuts]
+            same = cuts[0] and cuts[1] and cuts[0].inputs[0] is cuts[1].inputs[0]
+            total = self._shifts[node.inputs[0].name] if same and starts == [1, 0] else None
+        else:
+            if node.op != "Mul":
+                pairs = zip(totals, values, strict=True)
+                totals = [t if v is None else v * self._count for t, v in pairs]
+            total = _combined(node.op, totals, values)
+        if total is not None:
+            self._totals[result.name] = total
+
+    def _compares_rows(self, node: Node, tensors: list[Tensor]) -> bool:
+        """Whether the node is part of `(rows >= starts) & (rows < ends)`, or multiplies by that."""
+        result, known = node.outputs[0], [self._across.get(tensor.name) for tensor in tensors]
+        op, tensors = (
+            (_MIRRORED[node.op], tensors[::-1]) if node.op in _MIRRORED else (node.op, tensors)
+        )
+        if op in _ACROSS and len(self.axes(result)) == 2:
+            rows, ends = tensors
+            size = counts_from_zero(rows, self.bounds)
+            if size is None or ends.name not in self._ends or self._shifts[ends.name] != size:
+                return False
+            self._across[result.name] = _ACROSS[op]
+        elif op in ("And", "Mul") and known[0] and known[1]:
+            self._across[result.name] = (known[0][0] and known[1][0], known[0][1] and known[1][1])
+        elif op == "Cast" and known[0]:
+            self._across[result.name] = known[0]
+        elif op == "MatMul" and known[0] == (False, False):
+            values = tensors[1]
+            plain_rows = values.name not in (
+                *self.outer,
+                *self._shifts,
+                *self._offsets,
+                *self._across,
+            )
+            return (
+                plain_rows
+                and self.axes(values) == [0] == self.axes(result)
+                and len(result.shape) == 2
+            )
+        else:
+            return False
+        return True
+
+
+def _combined(op: str, ends: list[Dim | None], values: list[Dim | None]) -> Dim | None:
+    """The end or total of a sum or difference of two vectors, or of a multiple of one."""
+    if op in ("Add", "Sub") and ends[0] is not None and ends[1] is not None:
+        return ends[0] + ends[1] * (1 if op == "Add" else -1)
+    if op == "Mul":
+        for end, factor in zip(ends, values[::-1], strict=True):
+            if end is not None and factor is not None:
+                return end * factor
+    return None
