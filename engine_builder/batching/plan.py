@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ..errors import InputError
-from ..format.config import EngineConfig
+from ..format.config import Condition, EngineConfig
+from ..format.dims import Sizes, parse_dim, size_of
 from .merge import Merger
 from .validate import InputRules
 
@@ -53,7 +54,7 @@ class Planner:
         self._has_sequences = self.merger.obstacle is None
         self._merges = merge and record.batchable and self._has_sequences
         self._cuts = (record.cuttable or record.batchable) and self._has_sequences
-        self._needs_first_token = record.merging_needs_first_token
+        self._condition = record.merging_condition
         self._rules, self._layout = InputRules(config), self.merger.layout
         self._most = [(dim, span.max) for dim, span in config.limits.dims.items()]
         # The inputs' names and shapes -> their untrimmed load and merging key.
@@ -105,13 +106,11 @@ class Planner:
         return load if self._fits(load, padded) and padded - load.area <= allowed else None
 
     def _piece(self, inputs: Arrays, load: Load, key: Hashable) -> Piece:
-        if (padding := self._layout.padding) is not None:
-            mask = inputs[padding.input]
-            if self._layout.trims and padding.value in mask[:, -1].tolist():
-                tokens = sum(self._layout.lengths(inputs).tolist())
-                load = Load(load.sizes, load.sequences, tokens, load.area)
-            if self._needs_first_token and padding.value in mask[:, 0].tolist():
-                key = None
+        layout, padding = self._layout, self._layout.padding
+        if layout.trims and padding and padding.value in inputs[padding.input][:, -1].tolist():
+            load = Load(load.sizes, load.sequences, sum(layout.lengths(inputs).tolist()), load.area)
+        if self._condition and not _meets(self._condition, inputs, load.sizes):
+            key = None
         return Piece(inputs, load, key)
 
     def _untrimmed(self, sizes: dict[str, int]) -> tuple[Load, Hashable]:
@@ -127,3 +126,13 @@ class Planner:
         return self._layout.tokens_fit(load.tokens, padded) and all(
             load.sizes[dim] <= limit for dim, limit in self._most
         )
+
+
+def _meets(condition: Condition, inputs: Arrays, sizes: Sizes) -> bool:
+    values = inputs[condition.tensor]
+    if condition.first_not is not None and condition.first_not in values[:, 0].tolist():
+        return False
+    if condition.within is None:
+        return True
+    least, most = condition.within[0], size_of(parse_dim(condition.within[1]), sizes)
+    return bool(((values >= least) & (values <= most) & (values % 1 == 0)).all())

@@ -67,6 +67,17 @@ class Padding:
     value: int
 
 
+@dataclass(frozen=True)
+class Condition:
+    """What the proof of merging assumes of one input's values."""
+
+    tensor: str
+    # The least and the greatest.
+    within: tuple[int, int | str] | None = None
+    # What no row begins with.
+    first_not: int | None = None
+
+
 @dataclass
 class OutputError:
     """Relative L2 errors against the fp32 source, at the worst size."""
@@ -106,8 +117,8 @@ class CheckRecord:
     device: str | None = None
     # Whether a large request may be cut: the trial agreed, and no node mixes its sequences.
     cuttable: bool = False
-    # Whether a request runs alone if one of its rows begins with padding.
-    merging_needs_first_token: bool = False
+    # A request that does not meet it runs alone.
+    merging_condition: Condition | None = None
     # None for a model with no sequence.
     long: LongCheck | None = None
 

@@ -1,4 +1,4 @@
-"""Models composed of traits, alone and merged, against ONNX Runtime far past the check's sizes.
+"""Models composed of traits, alone and merged, against their sources far past the check's sizes.
 
 SERRATE_TRAIT_EXAMPLES and SERRATE_TRAIT_SEED make a longer run, on other models.
 """
@@ -8,7 +8,6 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import pytest
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
@@ -34,8 +33,7 @@ def error(found, expected):
 def assert_right(family, traits, folder, backend="onnxruntime", random=None):
     """Returns the engine's config."""
     random = random or np.random.default_rng(0)
-    model, options = exported(family, traits, folder)
-    source = onnxruntime.InferenceSession(model)
+    model, options, source = exported(family, traits, folder)
     with load_engine(build_engine(model, backend=backend, **options), "cpu") as engine:
         config = engine.config
         # What the proof alone allows, so that the check's trial cannot cover for it.
@@ -47,7 +45,7 @@ def assert_right(family, traits, folder, backend="onnxruntime", random=None):
         sizes = [(2, longest), (1, 21), (9, short), (1, int(random.integers(301, longest)))]
         requests = [family.request(random, *each) for each in sizes]
         for request in requests:
-            assert error(engine.run(request)["y"], source.run(None, request)[0]) <= FP32_ERROR
+            assert error(engine.run(request)["y"], source(request)) <= FP32_ERROR
         if family is Encoder and proof.merging != "any_length":
             requests = [family.request(random, count, 320) for count in (2, 1, 9, 1)]
         if proof.merging != "never":
@@ -55,7 +53,7 @@ def assert_right(family, traits, folder, backend="onnxruntime", random=None):
             together = engine.run(merger.merge(requests))
             shares = merger.split(together, [*map(engine.validate, requests)])
             for share, request in zip(shares, requests, strict=True):
-                assert error(share["y"], source.run(None, request)[0]) <= FP32_ERROR
+                assert error(share["y"], source(request)) <= FP32_ERROR
     assert config.check.batchable == (proof.merging != "never")
     assert config.check.batchable or any(n.startswith("merging: off") for n in config.notes)
     return config

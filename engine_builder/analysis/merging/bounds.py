@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 import sympy
 
-from ...format.dims import Dim
+from ...format.config import Condition
+from ...format.dims import Dim, parse_dim
 from ...format.dtypes import BOOL, is_float
 from ...graph.ir import Graph, Node, Tensor
-from ...graph.walk import RESHAPES, axes_of, axis_of, is_constant, origin, present, producer
+from ...graph.walk import RESHAPES, axes_of, axis_of, is_constant, present, producer
 
 _PICKS = RESHAPES | {"Expand", "Gather", "GatherElements", "Slice", "Tile", "Transpose"}
 _LARGEST_READ = 2**16
@@ -28,12 +29,18 @@ def at_least(value: Dim, least: Dim) -> bool:
 
 
 class Bounds:
-    def __init__(self, graph: Graph, masks: set[str], never_empty: str | None) -> None:
-        """`masks` are inputs of 0 and 1. Each row of the one named `never_empty` has a 1."""
-        self._opset, self._never_empty = graph.opset, never_empty
-        self._known = dict.fromkeys(masks, Interval(0, 1))
-        for node in graph.nodes:
-            if not node.domain and (found := self._derive(node)) != _ANY:
+    def __init__(self, graph: Graph, masks: set[str], assumed: Condition | None = None) -> None:
+        """`masks` are the inputs that hold only 0 and 1."""
+        self._opset, self._known = graph.opset, dict.fromkeys(masks, Interval(0, 1))
+        # [batch, length] tensors, with a value that none of their rows begins with.
+        self._first_not: dict[str, int | None] = {}
+        if assumed is not None:
+            self._first_not[assumed.tensor] = assumed.first_not
+            if assumed.within:
+                self._known[assumed.tensor] = Interval(*map(parse_dim, assumed.within))
+        for node in (node for node in graph.nodes if not node.domain and node.inputs):
+            self._first_not[node.outputs[0].name] = self._never_first(node)
+            if (found := self._derive(node)) != _ANY:
                 self._known[node.outputs[0].name] = found
 
     def __getitem__(self, tensor: Tensor) -> Interval:
@@ -52,6 +59,33 @@ class Bounds:
     def index_within(self, tensor: Tensor, size: Dim) -> bool:
         low, high = self[tensor]
         return at_least(low, 0) and at_least(size - 1, high)
+
+    def _never_first(self, node: Node) -> int | None:
+        source, result = node.inputs[0], node.outputs[0]
+        if (value := self._first_not.get(source.name)) is None or not (
+            source.shape and result.shape
+        ):
+            return None
+        if node.op == "Equal":
+            return 1 if self.value(node.inputs[1]) == value else None
+        if node.op == "Not":
+            return 1 - value
+        if node.op == "Cast" and result.dtype == BOOL and value == 0:
+            return 0
+        same_rows = source.shape[0] == result.shape[0] and math.prod(source.shape) == math.prod(
+            result.shape
+        )
+        # A Gather with one index, and a Slice that goes forwards, then take every value, in order.
+        whole = node.op == "Gather" and node.inputs[1].shape == ()
+        moves = node.op in RESHAPES or whole or (node.op == "Slice" and self._forwards(node))
+        return (
+            value
+            if same_rows and (moves or (node.op == "Cast" and self[source] == (0, 1)))
+            else None
+        )
+
+    def _forwards(self, node: Node) -> bool:
+        return not present(node.inputs[4:]) or self.value(node.inputs[4]) == 1
 
     def _derive(self, node: Node) -> Interval:
         op, inputs, result = node.op, present(node.inputs), node.outputs[0]
@@ -73,10 +107,10 @@ class Bounds:
         if op == "ReduceSum" and inputs[0].shape and self[inputs[0]] == (0, 1):
             shape, axes = inputs[0].shape, axes_of(node) or range(len(inputs[0].shape))
             summed = [shape[axis] for axis in axes]
-            mask = origin(inputs[0])
-            has_one = mask.name == self._never_empty and summed == mask.shape[1:]
+            has_one = self._first_not.get(inputs[0].name) == 0 and 0 not in axes
+            has_one = has_one and math.prod(summed) == math.prod(shape[1:])
             return Interval(int(has_one), math.prod(summed))
-        if op in ("Add", "Sub", "Mul", "Max", "Min", "Clip", "Range"):
+        if op in ("Add", "Sub", "Mul", "Max", "Min", "Clip", "Range", "Mod"):
             return self._arithmetic(node)
         return _ANY
 
@@ -101,6 +135,8 @@ class Bounds:
                 ceiling = c if present(node.inputs[2:]) else Interval(sympy.oo, sympy.oo)
                 ends = zip(a, floor, ceiling, strict=True)
                 return Interval(*(sympy.Min(sympy.Max(x, low), high) for x, low, high in ends))
+            case "Mod" if at_least(b.low, 1) and not node.attrs.get("fmod"):
+                return Interval(0, b.high - 1)
             case "Range" if at_least(c.low, 1) and not is_float(node.outputs[0].dtype):
                 return Interval(a.low, b.high - 1)
         return _ANY

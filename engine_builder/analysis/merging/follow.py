@@ -46,7 +46,7 @@ class Follower(ABC):
         # Where a reshape has folded an axis into a larger one: the size of what lies before it.
         self.outer: dict[str, Dim] = {}
         self._sized: set[str] = set()
-        self._stops: dict[str, Stop] = {}
+        self.stops: dict[str, Stop] = {}
 
     @abstractmethod
     def apply(self, node: Node, operands: list[tuple[int, Tensor]]) -> None:
@@ -61,16 +61,16 @@ class Follower(ABC):
     def first_stop(self, outputs: Sequence[Tensor]) -> Stop | None:
         """None if the proof reaches all these outputs. A stop that no output reads is harmless."""
         for node in self.graph.nodes:
-            inputs = self._inputs(node)
-            stops = [self._stops.get(tensor.name) for _, tensor in inputs]
+            inputs = self.inputs(node)
+            stops = [self.stops.get(tensor.name) for _, tensor in inputs]
             try:
                 self._visit(node, inputs)
             except Stop as stop:
                 stops.append(Stop(f"{describe(node)} {stop.reason}", stop.mixes))
             # Past a node with no rule, a later one may still be found to mix.
             if worst := _worst(stops):
-                self._stops.update((tensor.name, worst) for tensor in present(node.outputs))
-        stops = [self._stops.get(tensor.name) for tensor in outputs]
+                self.stops.update((tensor.name, worst) for tensor in present(node.outputs))
+        stops = [self.stops.get(tensor.name) for tensor in outputs]
         for tensor in outputs:
             try:
                 self.check_output(tensor)
@@ -105,7 +105,7 @@ class Follower(ABC):
             for row, factor in _either_order(producer(term, "Mul")):
                 width = self.bounds.value(factor)
                 rows = quotient(data.shape[0], width) if width else None
-                if rows is not None and self.bounds.index_within(place, width):
+                if rows is not None and counts_from_zero(row, self.bounds) == rows:
                     return [Column(row, rows), Column(place, width)]
         return [Column(indices, data.shape[0])]
 
@@ -123,7 +123,7 @@ class Follower(ABC):
             if outer != 1:
                 self.outer[result.name] = outer
 
-    def _inputs(self, node: Node) -> list[tuple[int, Tensor]]:
+    def inputs(self, node: Node) -> list[tuple[int, Tensor]]:
         """Those whose values the node reads."""
         if len(columns := self.columns(node)) > 1:
             return [(0, node.inputs[0]), *((1, column.indices) for column in columns)]

@@ -91,9 +91,9 @@ class Lengths(Follower):
         """Whether it is `Range(0, batch * length + 1, length)`, the offsets of whole rows."""
         return node.op == "Range" and self.bounds.value(node.inputs[2]) == self._length
 
-    def _inputs(self, node: Node) -> list[tuple[int, Tensor]]:
+    def inputs(self, node: Node) -> list[tuple[int, Tensor]]:
         # Fused attention reads the length from its offsets, only to know where each row starts.
-        inputs = super()._inputs(node)
+        inputs = super().inputs(node)
         return [pair for pair in inputs if pair[0] != 3] if self._by_rows(node) else inputs
 
     def _by_rows(self, node: Node) -> bool:
@@ -128,17 +128,18 @@ class Lengths(Follower):
     def _picks_positions(self, node: Node, columns: list[Column]) -> bool:
         """Whether it is `x[row, position]`, at positions that the request has."""
         data, result = node.inputs[0], node.outputs[0]
-        if len(columns) != 2 or columns[1].size != self._length or len(self.axes(data)) != 1:
+        if len(columns) != 2 or not self.counts(columns[1].size):
             return False
-        (row, rows), (place, _) = columns
-        if self.outer.get(data.name, 1) != (rows if node.op == "Gather" else 1):
-            return False
-        if not self.bounds.index_within(place, self._length) or place.name in self.outer:
-            return False
-        if row.name in self.outer or (
-            node.op == "Gather" and not self.bounds.index_within(row, rows)
+        (_, rows), (place, width) = columns
+        outer = rows if node.op == "Gather" else 1
+        if (
+            width != self._length
+            or len(self.axes(data)) != 1
+            or self.outer.get(data.name, 1) != outer
         ):
-            return False
+            raise Stop("does not pick row by row")
+        if not self.bounds.index_within(place, self._length) or place.name in self.outer:
+            raise Stop("picks a position that may count from the end")
         picked = origin(place, ("Unsqueeze", "Expand"))
         if counts_from_zero(picked, self.bounds) is not None:
             self._move_fill(node, self.axes(data), self.axes(result))
@@ -171,6 +172,8 @@ class Lengths(Follower):
         elif node.op == "Transpose":
             order = node.attrs.get("perm", range(len(result.shape))[::-1])
             self._move_fill(node, list(order), list(range(len(order))))
+        elif node.op in ("Gather", "Slice") and not crossed and long[0][0] == 0:
+            self._move_fill(node, self.axes(node.inputs[0]), self.axes(result))
         elif node.op == "Softmax" and crossed:
             self._fills[result.name] = Fill(crossed[0][1] - len(result.shape), 0)
 

@@ -3,11 +3,12 @@
 A trial at small sizes cannot see a threshold, so it can only take away what this allows.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 from ...batching.merge import Merger
-from ...format.config import EngineConfig, Merging
+from ...format.config import Condition, EngineConfig, Merging
 from ...format.dims import Dim, parse_dim, plain, symbol
 from ...format.layout import BatchLayout
 from ...format.markers import OFFSETS, TOKENS
@@ -25,35 +26,47 @@ class Proof(NamedTuple):
     reason: str = ""
     # Whether a node was found that mixes sequences, so that cutting would change an answer too.
     mixes: bool = False
-    # Whether it holds only for rows that do not begin with padding.
-    needs_first_token: bool = False
+    condition: Condition | None = None
 
 
 def prove_merging(graph: Graph, config: EngineConfig) -> Proof:
     """`graph` is the engine's own, with its shapes."""
     if obstacle := Merger(config, pad=False).obstacle:
         return Proof("never", obstacle, mixes=True)
-    proof = _prove(graph, config, first_is_real=False)
-    if proof.reason and config.padding is not None:
-        other = _prove(graph, config, first_is_real=True)
-        return other._replace(needs_first_token=True) if other.merging != proof.merging else proof
-    return proof
+    proofs = [_prove(graph, config, None)]
+    # Only a lookup or a softmax can gain from knowing more of the values.
+    if proofs[0].reason.startswith(("Gather", "Softmax")):
+        proofs += [_prove(graph, config, condition) for condition in _conditions(config)]
+    return max(proofs, key=lambda proof: get_args(Merging).index(proof.merging))
 
 
-def _prove(graph: Graph, config: EngineConfig, first_is_real: bool) -> Proof:
+def _conditions(config: EngineConfig) -> Iterator[Condition]:
+    """What masks, lengths and positions hold in all but odd requests, the weakest first."""
+    layout, padding = BatchLayout.of(config), config.padding
+    for info in config.inputs:
+        shape, is_padding = layout.shapes[info.name], padding and padding.input == info.name
+        if len(shape) == 2:
+            yield Condition(info.name, first_not=padding.value if padding and is_padding else 0)
+            yield Condition(info.name, (0, 1), first_not=0)
+        elif len(shape) == 1 and "int" in info.dtype:
+            for dim in (dim for dim, role in layout.roles.items() if role == "length"):
+                yield from (Condition(info.name, ends) for ends in ((0, f"{dim} - 1"), (1, dim)))
+
+
+def _prove(graph: Graph, config: EngineConfig, assumed: Condition | None) -> Proof:
     layout, padding = BatchLayout.of(config), config.padding
     # Requests merge only if all their inputs count the same number of sequences.
     count = min(layout.sequences, key=lambda dim: layout.sequences[dim])
     same = {symbol(dim): symbol(count) + extra for dim, extra in layout.sequences.items()}
     graph = _substituted(graph, same | {OFFSETS: symbol(count) + 1})
     masks = {rule.tensor for rule in config.value_rules if rule.kind == "mask"}
-    marks_real = first_is_real and padding is not None and padding.value == 0
-    bounds = Bounds(graph, masks, padding.input if padding and marks_real else None)
+    bounds = Bounds(graph, masks, assumed)
     public = len(config.outputs)
     if stop := Requests(graph, layout, bounds, count).first_stop(graph.outputs[:public]):
         return Proof("never", stop.reason, stop.mixes)
     if padding is None or (length := layout.padded_dim) is None:
-        return Proof("same_length")
+        return Proof("same_length", condition=assumed)
+    first_is_real = assumed == Condition(padding.input, first_not=padding.value)
     for node in graph.nodes:
         if node.op == "Spans":
             batch, width = (parse_dim(node.attrs[key]) for key in ("batch", "length"))
@@ -61,8 +74,8 @@ def _prove(graph: Graph, config: EngineConfig, first_is_real: bool) -> Proof:
     if stop := Lengths(graph, bounds, padding, length, first_is_real).first_stop(
         graph.outputs[:public]
     ):
-        return Proof("same_length", stop.reason)
-    return Proof("any_length")
+        return Proof("same_length", stop.reason, condition=assumed)
+    return Proof("any_length", condition=assumed)
 
 
 def _substituted(graph: Graph, dims: dict[Dim, Dim]) -> Graph:
@@ -83,7 +96,7 @@ def with_proof(graph: Graph, config: EngineConfig) -> EngineConfig:
         batchable=batchable,
         batchable_across_lengths=record.batchable_across_lengths and proof.merging == "any_length",
         cuttable=(record.cuttable or record.batchable) and not proof.mixes,
-        merging_needs_first_token=proof.needs_first_token,
+        merging_condition=proof.condition,
     )
     notes = [note for note in config.notes if not note.startswith("merging: ")]
     return replace(config, check=record, notes=[*notes, *_notes(config, proof)])

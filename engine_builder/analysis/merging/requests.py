@@ -44,7 +44,12 @@ class Requests(Follower):
     def check_output(self, tensor: Tensor) -> None:
         super().check_output(tensor)
         if tensor.name in (*self._shifts, *self._offsets, *self._across):
-            raise Stop("counts from the start of the batch", mixes=True)
+            raise Stop("counts from the start of the batch", mixes=tensor.name not in self.stops)
+
+    def inputs(self, node: Node) -> list[tuple[int, Tensor]]:
+        # The steps from lengths to offsets count as one.
+        lengths = summed_lengths(node.outputs[0])
+        return super().inputs(node) if lengths is None else [(0, lengths)]
 
     def apply(self, node: Node, operands: list[tuple[int, Tensor]]) -> None:
         result, tensors = node.outputs[0], [tensor for _, tensor in operands]
@@ -113,14 +118,16 @@ class Requests(Follower):
         shifts, result = [self._shifts.get(t.name, 0) for t in node.inputs], node.outputs[0]
         if not any(shift != 0 for shift in shifts):
             return
-        whole = result.dtype.kind == "i" and result.dtype.itemsize >= 4
+        whole = result.dtype.itemsize >= 4
         if whole and node.op in ("Add", "Sub"):
             shift = shifts[0] + shifts[1] * (1 if node.op == "Add" else -1)
         elif whole and (is_reshape(node) or node.op in ("Cast", "Expand", "Tile", "Transpose")):
             shift = shifts[0]
             self._ends.update([result.name] if split[0].name in self._ends else ())
         else:
-            raise Stop("computes with a place in the batch", mixes=node.op in BROADCASTING)
+            # Past a node with no rule, the place may already have been made the request's own.
+            sure = node.op in BROADCASTING and not any(t.name in self.stops for t in node.inputs)
+            raise Stop("computes with a place in the batch", mixes=sure)
         if (shift := plain(sympy.expand(shift))) != 0:
             self._shifts[result.name] = shift
 
@@ -129,6 +136,9 @@ class Requests(Follower):
         (row, rows), *rest = columns
         data, used = node.inputs[0], [node.inputs[0], *(column.indices for column in columns)]
         own = self._shifts.get(row.name) == rows and self.bounds.index_within(row, rows)
+        if node.op == "Gather" and rest:
+            # In flat data, a place past a row's end is in the next row.
+            own = own and self.bounds.index_within(*rest[0])
         if not own or any(tensor.name in self.outer for tensor in used):
             raise Stop("may pick a row of another request")
         if any(tensor.name in self._shifts for tensor in (data, *(c.indices for c in rest))):
@@ -159,6 +169,11 @@ class Requests(Follower):
         result, ends = node.outputs[0], [self._offsets.get(t.name) for t in node.inputs]
         if result.dtype is None or result.dtype.kind != "i" or len(result.shape) > 2:
             return False
+        total = self._totals.get(node.inputs[0].name) if node.op == "CumSum" else None
+        if total is not None and not node.attrs.get("reverse"):
+            self._shifts[result.name] = total
+            self._ends.add(result.name)
+            return True
         if node.op == "Slice" and ends[0] is not None and result.shape[0] == self._count:
             start, *_, step = (self.bounds.value(t) for t in node.inputs[1:])
             if len(node.inputs) == 5 and step != 1 and len(result.shape) == 1:

@@ -11,8 +11,10 @@ import numpy as np
 
 from ...analysis.merging.bounds import Bounds
 from ...analysis.merging.follow import Follower
+from ...analysis.merging.requests import Requests
 from ...format.dims import Sizes, is_static, shape_at, symbols_in
 from ...format.dtypes import FP32
+from ...format.layout import BatchLayout
 from ...graph.edit import Editor, graph_from_nodes, set_input
 from ...graph.evaluate import Probe
 from ...graph.ir import Graph, Node, Tensor
@@ -38,21 +40,26 @@ _UNIFORM = ELEMENTWISE | RESHAPES | {"ConstantOfShape", "Expand", "Tile", "Trans
 _MOST_VALUES = 2**20
 
 
-class _Sizes(Follower):
-    what = "the size of the batch or its padded length"
+class _Length(Follower):
+    what = "the padded length"
 
     def apply(self, node: Node, operands: list[tuple[int, Tensor]]) -> None:
         """Any axis may go anywhere."""
 
 
-def refuse_sizes_as_values(
-    graph: Graph, cone: Sequence[Node], logits: Tensor, dims: set[str]
-) -> None:
-    """Terms that compute with a size may differ at any one length, which no probe would show."""
-    part = graph_from_nodes(cone, free_inputs(cone), [logits], graph)
-    stop = _Sizes(part, dims, Bounds(part, set(), None)).first_stop(part.outputs)
-    if stop is not None and stop.mixes:
-        raise Declined(f"in its bias or mask, {stop.reason}")
+def refuse_sizes_as_values(graph: Graph, cone: Sequence[Node], logits: Tensor) -> None:
+    """Terms that compute with a size, or across rows, may differ at a size that no probe has."""
+    part, (batch, _, length, _) = (
+        graph_from_nodes(cone, free_inputs(cone), [logits], graph),
+        logits.shape,
+    )
+    bounds = Bounds(part, set())
+    for follower in (
+        _Length(part, symbols_in([length]), bounds),
+        Requests(part, BatchLayout([], []), bounds, str(batch)),
+    ):
+        if (stop := follower.first_stop(part.outputs)) and stop.mixes:
+            raise Declined(f"in its bias or mask, {stop.reason}")
 
 
 def mask_patterns(shape: tuple[int, int], masked: bool) -> list[np.ndarray]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from ...analysis.value_rules import mask_inputs
 from ...format.config import Limits
-from ...format.dims import Dim, Sizes, is_static, shape_at, size_of, symbols_in
+from ...format.dims import Dim, Sizes, is_static, shape_at, size_of
 from ...format.dtypes import BOOL, FP32, is_float
 from ...graph.evaluate import EvaluationError, Probe
 from ...graph.ir import Graph, Node, Tensor
@@ -102,7 +102,7 @@ class TermReader:
         matmul = scores.matmul.outputs[0]
         cone, leaves = self._cone(scores)
         lookup, longest = self._bias_lookup(cone, heads), self._range(length)[1]
-        refuse_sizes_as_values(self._graph, cone, scores.logits, symbols_in([batch, length]))
+        refuse_sizes_as_values(self._graph, cone, scores.logits)
         bias, size = None, min(longest, _USUAL_PROBE)
         if lookup is not None:
             bias, size = self._read_bias(lookup, heads, length, size)

@@ -8,6 +8,7 @@ import warnings
 from typing import ClassVar
 
 import numpy as np
+import onnxruntime
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -146,7 +147,7 @@ class Encoder(nn.Module):
         (batch, length), m = ids.shape, mask.float()
         x = embed(self, self.items(ids), m[..., None])
         q, k, v = self.qkv(x).view(batch, length, 3, HEADS, -1).permute(2, 0, 3, 1, 4).unbind(0)
-        scores = adjust(self, turn(q) @ turn(k).mT / 2, positions(ids))
+        scores = adjust(self, turn(q) @ turn(k).transpose(-1, -2) / 2, positions(ids))
         mixed = masked(scores, m[:, None, None]).softmax(-1) @ v
         h = x + self.mix(mixed.transpose(1, 2).reshape(batch, length, WIDTH))
         return pool(self, h, m[..., None])
@@ -182,13 +183,14 @@ def attended(x, o):
 OFFSETS = {
     "the op": ops.lengths_to_offsets,
     "a running total": lambda n: F.pad(n.cumsum(0), (1, 0)),
-    "from a difference": lambda n: ops.lengths_to_offsets(ops.lengths_to_offsets(n).diff()),
+    "from a difference": lambda n: ops.lengths_to_offsets(
+        (o := ops.lengths_to_offsets(n))[1:] - o[:-1]
+    ),
 }
 # (module, [rows, width], lengths, offsets)
 ROWS = {
     "plain": lambda s, x, n, o: s.mix(x),
-    "attention": lambda s, x, n, o: attended(x, o),
-    "own length": lambda s, x, n, o: x / per_row(n.float(), x, o),
+    "own length": lambda s, x, n, o: x * per_row(n.float(), x, o).log1p(),
     "own position": lambda s, x, n, o: (
         x * (positions(x, 0)[:, None] - per_row(o[:-1].float(), x, o)).cos()
     ),
@@ -223,7 +225,9 @@ class Recommender(nn.Module):
     def forward(self, ids, lengths):
         to_offsets, on_rows, on_sequences = self.traits
         given = lengths, to_offsets(lengths)
-        return on_sequences(self, on_rows(self, self.items(ids), *given), *given)
+        return on_sequences(
+            self, on_rows(self, attended(self.items(ids), given[1]), *given), *given
+        )
 
     @staticmethod
     def request(random, sequences, length):
@@ -254,7 +258,7 @@ STEPS = {
     "shift": lambda x: F.pad(x, (1, -1)),
     "first": lambda x: x + x[:, :1],
     "sort": lambda x: x.sort(1)[0],
-    "gram": lambda x: (x @ x.mT).tanh() @ x,
+    "gram": lambda x: (x @ x.transpose(-1, -2)).tanh() @ x,
     "einsum": lambda x: x * torch.einsum("abc,abd->ab", x, x)[..., None].tanh(),
     "triangle": lambda x: x.tril(),
     "pool": lambda x: F.avg_pool1d(x, 3, 1, 1),
@@ -286,12 +290,13 @@ class Chain(nn.Module):
 
 
 def exported(family, traits, folder):
-    """The path of that model's ONNX file, and the options that give it room."""
+    """That model's ONNX file, the options that give it room, and a function for its answers."""
     torch.manual_seed(0)
+    module = family(*traits).eval().requires_grad_(False)
     example = family.request(np.random.default_rng(0), 3, 9)
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
         torch.onnx.export(
-            family(*traits).eval(),
+            module,
             tuple(map(torch.from_numpy, example.values())),
             folder / "model.onnx",
             input_names=list(example),
@@ -300,10 +305,15 @@ def exported(family, traits, folder):
             opset_version=17,
             dynamo=False,
         )
-    options = {"max_batch_size": MOST_SEQUENCES}
-    options |= {Encoder: {"max_seq_len": LONGEST}, Recommender: {"max_num_tokens": 4096}}.get(
-        family, {}
-    )
-    return folder / "model.onnx", options | (
-        {"jagged": "lengths:ids"} if family is Recommender else {}
-    )
+    path, options = folder / "model.onnx", {"max_batch_size": MOST_SEQUENCES}
+    if family is Recommender:
+        # ONNX Runtime does not know the ops.
+        options |= {"max_num_tokens": 2048, "jagged": "lengths:ids"}
+        return (
+            path,
+            options,
+            lambda request: module(*map(torch.from_numpy, request.values())).numpy(),
+        )
+    session = onnxruntime.InferenceSession(path)
+    options |= {"max_seq_len": LONGEST} if family is Encoder else {}
+    return path, options, lambda request: session.run(None, request)[0]
