@@ -67,6 +67,17 @@ class Padding:
     value: int
 
 
+@dataclass(frozen=True)
+class Condition:
+    """What the proof of merging assumes of one input's values."""
+
+    tensor: str
+    # The least and the greatest.
+    within: tuple[int, int | str] | None = None
+    # What no row begins with.
+    first_not: int | None = None
+
+
 @dataclass
 class OutputError:
     """Relative L2 errors against the fp32 source, at the worst size."""
@@ -96,14 +107,18 @@ class CheckRecord:
     sizes: list[dict[str, int]] = field(default_factory=list)
     largest: list[dict[str, int]] = field(default_factory=list)
     errors: dict[str, OutputError] = field(default_factory=dict)
-    # Whether requests gave the same answers alone and merged along the first axis.
+    # Whether requests may be merged along the first axis: the graph proves it, and a trial agrees.
     batchable: bool = False
-    # Whether they did so with the shorter ones padded on the right, too.
+    # The same with the shorter ones padded on the right.
     batchable_across_lengths: bool = False
-    # The same for the source in fp32, where a faint leak between requests shows.
+    # The trial's result for the source in fp32, where a faint leak between requests shows.
     source_merging: Merging = "never"
     # Where it passed. On another device it runs again.
     device: str | None = None
+    # Whether a large request may be cut: the trial agreed, and no node mixes its sequences.
+    cuttable: bool = False
+    # A request that does not meet it runs alone.
+    merging_condition: Condition | None = None
     # None for a model with no sequence.
     long: LongCheck | None = None
     # Whether drawn floats are positive, as the source is not finite on others.
