@@ -54,6 +54,8 @@ def _draw(
         if padding:
             values = np.where(values == padding.value, (values + 1) % end, values)
             values = np.where(_kept(shape, padded), values, padding.value)
+    elif any(rule.kind == "right_padded" for rule in rules):
+        values = np.sort(_kept(shape, padded))[:, ::-1]
     elif rules or (len(shape) == 2 and "mask" in info.name.lower()):
         values = _kept(shape, padded) != bool(padding and padding.value)
     elif is_float(dtype):

@@ -120,6 +120,13 @@ class ValueCheck:
             case "mask":
                 if values.dtype.kind != "b" and not _all_below(values, 2):
                     self._refuse(values, (values != 0) & (values != 1), "a mask holds only 0 and 1")
+            case "right_padded":
+                why = (
+                    "this model only counts a mask's ones, so a row must be ones and then zeros; "
+                    "pad on the right"
+                )
+                ones = np.arange(values.shape[1]) < (values == 1).sum(1, keepdims=True)
+                self._refuse(values, values != ones, why)
             case "offsets":
                 rows = size_of(self._bounds[0], sizes) if self._bounds else 2**63
                 self._offsets(values.reshape(-1), rows)

@@ -31,7 +31,7 @@ from ..sources.source import Source
 from ..sources.torchscript.module import SavedModule
 from .drawn import Drawer, unrepeatable
 from .long import long_answer, stored_long_case
-from .origins import drift_notes, take_module_answers, verify_conversion
+from .origins import drift_notes, take_file_answers, take_module_answers, verify_conversion
 from .reference import NotRepeatable, Reference, allowed_errors
 
 _MERGED_FP32_ERROR = 1e-4
@@ -74,6 +74,8 @@ def reference_answers(
         # Its copy of the weights makes room for PyTorch's.
         del reference, drawer
     cases, record, notes = answers.cases, answers.record, list(answers.notes)
+    if source.written is not None and unpruned is None:
+        take_file_answers([*cases, *filter(None, [long])], source.written)
     if source.onnx_file is not None:
         written = source.graph if unpruned is None else unpruned
         notes += verify_conversion(source.onnx_file, written, cases)

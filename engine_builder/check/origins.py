@@ -1,7 +1,7 @@
 """Compares the source graph with what it was made from.
 
-The reference is the model after its opset was raised, it was exported or it was pruned. So each of
-those steps needs a comparison of its own.
+The reference is the model after its opset was raised, or it was exported, spelled out or pruned.
+So each of those steps needs a comparison of its own.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,7 +15,7 @@ from ..graph.files import model_from_file
 from ..graph.ir import Graph
 from ..graph.shape_inference import annotate_shapes
 from ..sources.onnx_file import OLDEST_OPSET, opset_of, read_source
-from .reference import FLOORS, Reference
+from .reference import CEILING, FLOORS, Reference, quantises
 
 # Far above rounding, and far below a lost write or a frozen size.
 _FP32_GAP, _NARROW_GAP = 1e-3, 0.05
@@ -47,6 +47,30 @@ def verify_conversion(path: Path, source: Graph, cases: Sequence[Case]) -> list[
                 f"{FLOORS[FP32]:.2g}; {remedy}"
             )
     return [f"opset: raised {step}, with the same answers in the check"]
+
+
+def take_file_answers(cases: Sequence[Case], written: Graph) -> None:
+    """`cases` hold the answers with ONNX Runtime's operators spelled out, and get the file's."""
+    if not cases:
+        return
+    annotate_shapes(written)
+    reference = Reference(written, measure_peaks=False)
+    try:
+        answers = [reference(case.inputs) for case in cases]
+    except InvalidInputs as error:
+        raise CheckError(
+            f"the source model fails on the check's inputs ({error}); give valid ones with "
+            "--samples FILE.npz"
+        ) from None
+    most = CEILING if quantises(written) else _FP32_GAP
+    for name, gap in worst_errors(cases, answers).items():
+        if gap > most and is_float(answers[0][name].dtype):
+            raise CheckError(
+                f"spelling out ONNX Runtime's operators changes output {name!r} by {gap:.2g} but "
+                f"may by {most:.2g}; build the model as it was before ONNX Runtime optimised it"
+            )
+    for case, found in zip(cases, answers, strict=True):
+        case.expected = found
 
 
 def take_module_answers(

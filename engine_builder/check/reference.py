@@ -32,7 +32,7 @@ CEILING = 0.25
 # PyTorch's error is taken with the `torch` backend's operators, so a wrong one must not excuse
 # itself. Only a model that quantises turns fp32's roundings into more than this.
 FP32_CEILING = 1e-3
-_QUANTISERS = ("QuantizeLinear", "DynamicQuantizeLinear", "Round")
+_QUANTISERS = ("Quantize", "DynamicQuantize", "QAttention", "Round")
 # In fp16, an error this large comes from overflow, not rounding.
 _OVERFLOWED = 0.05
 # A coin may fall the same way twice.
@@ -113,6 +113,10 @@ def _add_peak_outputs(graph: Graph) -> Sequence[str]:
     return owners
 
 
+def quantises(graph: Graph) -> bool:
+    return any(node.op.startswith(_QUANTISERS) for node in graph.nodes)
+
+
 def allowed_errors(
     source: Graph, cases: Sequence[Case], precision: str, device: torch.device
 ) -> dict[str, OutputError]:
@@ -122,7 +126,7 @@ def allowed_errors(
     if dtype == FP16 and max(own.values()) > _OVERFLOWED:
         wider = _own_errors(source, cases, BF16, device)
         basis = {name: min(own[name], wider[name]) for name in own}
-    exact = dtype == FP32 and not any(node.op in _QUANTISERS for node in source.nodes)
+    exact = dtype == FP32 and not quantises(source)
     errors = {}
     for tensor in source.outputs:
         name = tensor.name

@@ -47,7 +47,7 @@ class ValueRule:
     """What the values of an input, or of an index that the graph computes, must be."""
 
     tensor: str
-    kind: Literal["index", "mask", "offsets", "lengths", "counts", "divisor"]
+    kind: Literal["index", "mask", "offsets", "lengths", "counts", "divisor", "right_padded"]
     # index: the size of the indexed axis, or one for each entry of the last axis.
     # offsets, lengths: the number of rows.
     # divisor: none. Its tensor is true where an integer divisor is 0.

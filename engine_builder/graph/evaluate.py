@@ -46,7 +46,12 @@ def _share_one_arena() -> None:
 
 class Session:
     def __init__(
-        self, nodes: Sequence[Node], outputs: Sequence[Tensor], like: Graph, optimise: bool = False
+        self,
+        nodes: Sequence[Node],
+        outputs: Sequence[Tensor],
+        like: Graph,
+        optimise: bool = False,
+        shaped: bool = False,
     ) -> None:
         self.inputs = free_inputs(nodes, outputs)
         graph = graph_from_nodes(nodes, self.inputs, outputs, like)
@@ -73,7 +78,7 @@ class Session:
             options.enable_cpu_mem_arena = False
         try:
             # Its Scan must be able to infer the ranks of its body.
-            shaped = optimise or any(map(is_control, nodes))
+            shaped = shaped or optimise or any(map(is_control, nodes))
             proto = model_from_graph(graph, store, input_shapes=shaped, opened=True)
             guard_divisions(proto, graph)
             model = fitted_to_runtime(proto).SerializeToString()
@@ -98,6 +103,10 @@ class Session:
             raise
         except Exception as error:
             raise _failure(error) from None
+
+    def inferred(self) -> list[tuple[str, list[int | str | None]]]:
+        """Each output's type, as in "tensor(float)", and shape, which is empty if unknown."""
+        return [(output.type, output.shape) for output in self._session.get_outputs()]
 
     def _run_watched(self, feeds: Mapping[str, np.ndarray]) -> list[np.ndarray]:
         options = _ort.RunOptions()

@@ -34,8 +34,10 @@ def _schemas() -> list[Any]:
 
 
 @cache
-def runtime_operators() -> frozenset[tuple[str, str]]:
-    return frozenset((schema.domain, schema.name) for schema in _schemas())
+def runtime_operators() -> dict[tuple[str, str], int]:
+    """The first opset of each, by domain and name. Some of its own are in ONNX's domain."""
+    newest_first = sorted(_schemas(), key=lambda schema: -schema.since_version)
+    return {(schema.domain, schema.name): schema.since_version for schema in newest_first}
 
 
 @cache
@@ -59,7 +61,8 @@ def fitted_to_runtime(model: onnx.ModelProto) -> onnx.ModelProto:
     stamp, newest = model.opset_import[0], newest_runtime_opset()
     if stamp.version <= newest:
         return model
-    schemas = (onnx.defs.get_schema(node.op_type, stamp.version) for node in nodes)
+    standard = (node.op_type for node in nodes if onnx.defs.has(node.op_type))
+    schemas = (onnx.defs.get_schema(op, stamp.version) for op in standard)
     newer = {(s.name, s.since_version) for s in schemas if s.since_version > newest}
     changed = sorted(name for name, _ in newer - _ONLY_WIDENED)
     if not changed:

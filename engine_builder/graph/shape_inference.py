@@ -1,19 +1,22 @@
 """Types, symbolic shapes and the values of shape tensors, one node at a time."""
 
 import logging
+import re
 from functools import lru_cache
 from typing import Any
 
+import onnx
 import onnx_ir as ir
 from onnx_shape_inference import ShapeInferenceContext, registry
 
 from ...plugins.adapters.onnx_node import arguments_from_node
 from ...plugins.op import Op, Spec
 from ..errors import BuildError
-from ..format.dims import Dim, parse_dim, plain, symbol
-from ..format.dtypes import BOOL, INT32, INT64
+from ..format.dims import Dim, dim_text, parse_dim, plain, symbol
+from ..format.dtypes import BOOL, FP32, INT32, INT64, NARROW, is_float
 from .control_flow import is_control
-from .conversions import NUMPY_FROM_TORCH, TORCH_FROM_NUMPY, onnx_from_numpy
+from .conversions import NUMPY_FROM_TORCH, TORCH_FROM_NUMPY, numpy_from_onnx, onnx_from_numpy
+from .evaluate import EvaluationError, Session
 from .ir import Graph, Node, OnnxExporter, Tensor
 from .plugin_nodes import op_of, size_positions
 from .shape_rules import corrected_shapes, derived_elements
@@ -44,7 +47,11 @@ class Inference:
             Bodies(node, self._graph).annotate(self)
             return
         domain = node.domain or ""
-        rule = registry.get(domain, node.op, version=self._context.get_opset_version(domain))
+        version = self._context.get_opset_version(domain)
+        if node.op == "LayerNormalization" and not domain:
+            # ONNX Runtime had it, with the same meaning, before ONNX did.
+            version = max(version, 17)
+        rule = registry.get(domain, node.op, version=version)
         inputs = [self._value(tensor) if tensor.name else None for tensor in node.inputs]
         attributes = map(ir.serde.deserialize_attribute, OnnxExporter.export_attributes(node.attrs))
         twin = ir.Node(domain, node.op, inputs, list(attributes), num_outputs=len(node.outputs))
@@ -60,6 +67,8 @@ class Inference:
             tensor.shape = None if value.shape is None else [self._dim(d) for d in value.shape]
         for tensor, shape in zip(node.outputs, corrected_shapes(node, self.elements), strict=True):
             tensor.shape = shape and [self.unknown() if dim is None else dim for dim in shape]
+        if domain or not onnx.defs.has(node.op, version, ""):
+            self._ask_runtime(node)
         if (derived := derived_elements(node, self.elements)) is not None:
             self.set_elements(node.outputs[0], derived)
             return
@@ -89,6 +98,29 @@ class Inference:
     def unknown(self) -> Dim:
         """A new dimension that only a run can tell."""
         return self._dim(None)
+
+    def _ask_runtime(self, node: Node) -> None:
+        """ONNX Runtime has rules for its own operators, which it applies as it loads one."""
+        inputs, outputs = present(node.inputs), present(node.outputs)
+        if all(t.dtype is not None and t.shape is not None for t in outputs if t.outputs):
+            return
+        try:
+            inferred = Session([node], outputs, self._graph, shaped=True).inferred()
+        except EvaluationError as error:
+            logger.debug("no shape for %s: %s", describe(node), error)
+            return
+        dims = {dim_text(dim): dim for tensor in inputs for dim in tensor.shape or ()}
+        # It is given narrow floats as fp32.
+        real = next((tensor.dtype for tensor in inputs if is_float(tensor.dtype)), FP32)
+        for tensor, (kind, shape) in zip(outputs, inferred, strict=True):
+            if (name := re.fullmatch(r"tensor\((\w+)\)", kind)) is None:
+                continue
+            if tensor.dtype is None:
+                dtype = numpy_from_onnx(onnx.TensorProto.DataType.Value(name[1].upper()))
+                tensor.dtype = real if dtype == FP32 and real in NARROW else dtype
+            if tensor.shape is None and shape:
+                found = (dim if isinstance(dim, int) else dims.get(dim or "") for dim in shape)
+                tensor.shape = [self.unknown() if dim is None else dim for dim in found]
 
     def _annotate_plugin(self, node: Node, op: Op) -> None:
         sizes = size_positions(node)

@@ -1,5 +1,6 @@
 """Reads a user's ONNX file into the form that the passes expect, or refuses it with the cause."""
 
+import math
 from pathlib import Path
 
 import numpy as np
@@ -117,7 +118,8 @@ def _check_known(op: str, name: str, domain: str | None, graph: Graph) -> None:
     if domain == NAMESPACE:
         known = op in OPS
     elif not domain or domain == "ai.onnx":
-        known = onnx.defs.has(op, graph.opset, "")
+        since = runtime_operators().get(("", op), math.inf)
+        known = onnx.defs.has(op, graph.opset, "") or since <= graph.opset
     else:
         known = (domain, op) in runtime_operators()
     if not known:

@@ -10,11 +10,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..errors import BuildError
+from ..format.config import ValueRule
 from ..graph.ir import Graph
 from ..options import SHAPE_OPTIONS, BuildOptions
 from .dimensions import split_dimensions
 from .names import is_text_model
 from .onnx_file import read_source
+from .runtime_operators.spell import spell_out
 from .text.vetting import vet
 from .torchscript.export import source_from_module
 from .torchscript.module import SavedModule, is_torch_file
@@ -34,6 +36,9 @@ class Source:
     onnx_file: Path | None = None
     module: SavedModule | None = None
     text: "TextModel | None" = None
+    # The file's own graph, where `graph` spells out ONNX Runtime's operators.
+    written: Graph | None = None
+    rules: Sequence[ValueRule] = ()
     # For the report: where the graph is not as the file has it.
     notes: Sequence[str] = ()
 
@@ -54,8 +59,12 @@ def read_model(model: str | PathLike[str], options: BuildOptions, scratch: Path)
 
 
 def _read_onnx(path: Path, options: BuildOptions) -> Source:
-    graph = read_source(path)
-    return Source(graph, options, onnx_file=path, notes=split_dimensions(graph, options))
+    notes = split_dimensions(graph := read_source(path), options)
+    source = Source(graph, options, onnx_file=path, notes=notes)
+    if (spelled := spell_out(graph, any_mask=options.keep_padding or options.no_fusion)) is None:
+        return source
+    notes += spelled.notes
+    return replace(source, graph=spelled.graph, written=graph, rules=spelled.rules, notes=notes)
 
 
 def _read_text_model(name: str, options: BuildOptions, path: Path) -> Source:

@@ -1,0 +1,1 @@
+"""Spells out the fused operators that ONNX Runtime's optimiser writes, so that passes see them."""

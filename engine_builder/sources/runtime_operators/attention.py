@@ -1,0 +1,119 @@
+"""`Attention` and `MultiHeadAttention`, with no cache and no rotary positions.
+
+Softmax(MatMul(q, k) * scale + bias + Where(mask, 0, mask_filter_value)) @ v
+"""
+
+from itertools import accumulate, pairwise
+
+import numpy as np
+
+from ...format.dims import is_static
+from ...format.dtypes import INT32
+from ...graph.ir import Node, Tensor
+from ...graph.walk import (
+    Declined,
+    axes_of,
+    is_constant,
+    origin,
+    present,
+    producer,
+    scalar_of,
+)
+from .layers import Results
+from .writer import Writer, operands
+
+
+def attention(node: Node, write: Writer) -> Results:
+    x, weights, bias, mask, past, added = operands(node, 6)
+    if past is not None or node.attrs.get("do_rotary") or present(node.inputs[6:]):
+        raise Declined
+    widths = node.attrs.get("qkv_hidden_sizes") or [weights.shape[1] // 3] * 3
+    parts = zip(_columns(weights, widths, write), _columns(bias, widths, write), strict=True)
+    q, k, v = (write.plus(write("MatMul", x, w), b) for w, b in parts if w is not None)
+    return [_attend(node, write, q, k, v, mask, added)]
+
+
+def multi_head_attention(node: Node, write: Writer) -> Results:
+    *given, bias, mask, added = operands(node, 6)
+    if present(node.inputs[6:]) or any(t is None or len(t.shape) != 3 for t in given):
+        raise Declined
+    q, k, v = map(write.plus, given, _columns(bias, [t.shape[2] for t in given], write))
+    return [_attend(node, write, q, k, v, mask, added)]
+
+
+def _columns(joined: Tensor | None, widths: list[int], write: Writer) -> list[Tensor | None]:
+    if joined is None:
+        return [None] * len(widths)
+    if not is_constant(joined) or not is_static(widths):
+        raise Declined
+    edges = pairwise(accumulate(widths, initial=0))
+    return [write.editor.constant(joined.values[..., start:end].copy()) for start, end in edges]
+
+
+def _attend(
+    node: Node,
+    write: Writer,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    added: Tensor | None,
+) -> Tensor:
+    heads, causal = node.attrs["num_heads"], node.attrs.get("unidirectional")
+    if not all(t.shape and is_static(t.shape[2:]) for t in (q, k, v)):
+        raise Declined
+    if causal and q.shape[1] != k.shape[1]:
+        raise Declined
+
+    def by_head(tensor: Tensor, order: list[int]) -> Tensor:
+        shape = write.whole([0, 0, heads, tensor.shape[2] // heads])
+        return write("Transpose", write("Reshape", tensor, shape), perm=order)
+
+    scale = node.attrs.get("scale") or (q.shape[2] // heads) ** -0.5
+    scores = write("MatMul", by_head(q, [0, 2, 1, 3]), by_head(k, [0, 2, 3, 1]))
+    scores = write.plus(write("Mul", write.wide(scores), scale), added and write.wide(added))
+    term = write.editor.constant(0, scores.dtype)
+    if mask is not None:
+        low = node.attrs.get("mask_filter_value", -10000.0)
+        term = write("Where", _kept_keys(write, mask, k), term, low)
+    if causal:
+        positions = write.positions(k)
+        future = write("Greater", positions, write.along("Unsqueeze", positions, [1]))
+        term = write("Where", future, float(np.finfo(np.float32).min), term)
+    scores = scores if is_constant(term) else write("Add", scores, term)
+    weights = write.cast(write("Softmax", scores, axis=3), v.dtype)
+    mixed = write("MatMul", weights, by_head(v, [0, 2, 1, 3]))
+    joined = write("Transpose", mixed, perm=[0, 2, 1, 3])
+    return write("Reshape", joined, write.whole([0, 0, v.shape[2]]))
+
+
+def _kept_keys(write: Writer, mask: Tensor, k: Tensor) -> Tensor:
+    """True at the keys that count, in four axes."""
+    if len(mask.shape) == 3:
+        return write.along("Unsqueeze", write("Greater", mask, 0), [1])
+    if len(mask.shape) == 2 and mask.shape[1] != 1:
+        kept = write("Greater", mask, 0)
+    elif (counted := None if write.any_mask else _counted_input(mask)) is not None:
+        write.right_padded.add(counted.name)
+        kept = write("Greater", write.cast(counted, INT32), 0)
+    elif list(mask.shape) == [k.shape[0]]:
+        ends = write.along("Unsqueeze", mask, [1])
+        kept = write("Less", write.cast(write.positions(k), mask.dtype), ends)
+    else:
+        raise Declined
+    return write.along("Unsqueeze", kept, [1, 2])
+
+
+def _counted_input(lengths: Tensor) -> Tensor | None:
+    """The `[batch, length]` input whose ones `lengths` counts.
+
+    The node keeps that many keys from the start. They are the mask's own only if it is padded on
+    the right, and then the passes can remove the padding.
+    """
+    total = producer(origin(lengths, ("Cast",)), "ReduceSum")
+    if total is None or axes_of(total) != [1] or len(lengths.shape) != 1:
+        return None
+    mask = origin(total.inputs[0], ("Cast",))
+    if (test := producer(mask, "Equal")) is not None and scalar_of(test.inputs[1]) == 1:
+        mask = origin(test.inputs[0], ("Cast",))
+    return mask if not (is_constant(mask) or mask.inputs) and len(mask.shape) == 2 else None

@@ -1,0 +1,64 @@
+"""Adds standard nodes at the model's own opset, each with its type and shape."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ...format.dtypes import FP32, INT64, NARROW
+from ...graph.conversions import onnx_from_numpy
+from ...graph.edit import Editor
+from ...graph.ir import Graph, Node, Tensor
+from ...graph.shape_inference import Inference
+
+# From these opsets on, the axes are an input.
+_AXES_AS_INPUT = {"ReduceMean": 18, "ReduceSum": 13, "Unsqueeze": 13}
+
+
+class Writer:
+    def __init__(self, graph: Graph, any_mask: bool) -> None:
+        self.editor, self.inference = Editor(graph), Inference(graph)
+        # Unless `any_mask`, an input that attention only counts must be padded on the right.
+        self.any_mask = any_mask
+        self.right_padded: set[str] = set()
+
+    def __call__(self, op: str, *inputs: Tensor | float, **attributes: Any) -> Tensor:
+        """A number takes the type of the last tensor."""
+        like = next(t for t in reversed(inputs) if not isinstance(t, int | float)).dtype
+        given = [self.editor.constant(t, like) if isinstance(t, int | float) else t for t in inputs]
+        result = self.editor.add(op, given, like, None, **attributes)
+        self.inference.annotate(result.inputs[0])
+        return result
+
+    def whole(self, values: int | Sequence[int]) -> Tensor:
+        return self.editor.constant(values, INT64)
+
+    def cast(self, tensor: Tensor, dtype: np.dtype) -> Tensor:
+        return tensor if tensor.dtype == dtype else self("Cast", tensor, to=onnx_from_numpy(dtype))
+
+    def wide(self, tensor: Tensor) -> Tensor:
+        """In fp16, a constant such as a scale would be rounded."""
+        return self.cast(tensor, FP32) if tensor.dtype in NARROW else tensor
+
+    def times(self, tensor: Tensor, factor: float) -> Tensor:
+        if factor == 1:
+            return tensor
+        return self.cast(self("Mul", self.wide(tensor), factor), tensor.dtype)
+
+    def plus(self, tensor: Tensor, term: Tensor | None) -> Tensor:
+        return tensor if term is None else self("Add", tensor, term)
+
+    def along(self, op: str, tensor: Tensor, axes: Sequence[int], **attributes: Any) -> Tensor:
+        if self.editor.graph.opset < _AXES_AS_INPUT[op]:
+            return self(op, tensor, axes=list(axes), **attributes)
+        return self(op, tensor, self.whole(axes), **attributes)
+
+    def positions(self, tensor: Tensor) -> Tensor:
+        """0, 1, 2 and so on, for each entry of the tensor's second axis."""
+        return self("Range", 0, self("Gather", self("Shape", tensor), self.whole(1)), 1)
+
+
+def operands(node: Node, count: int) -> list[Tensor | Any]:
+    """The first `count` inputs, with None for a missing one."""
+    given = [tensor if tensor.name else None for tensor in node.inputs]
+    return (given + [None] * count)[:count]
