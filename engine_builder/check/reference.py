@@ -20,7 +20,7 @@ from ..graph.conversions import TORCH_FROM_NUMPY, array_from_tensor, tensor_from
 from ..graph.edit import Editor, copy_graph, retype, tidy, widen
 from ..graph.ir import Graph, Node
 from ..graph.plugin_nodes import types_kept
-from ..graph.walk import RANDOM, describe, is_training, names, variables
+from ..graph.walk import QUANTISERS, RANDOM, describe, is_training, names, variables
 from ..passes.precision import scalable_matmuls
 
 MULTIPLE = 3
@@ -32,7 +32,6 @@ CEILING = 0.25
 # PyTorch's error is taken with the `torch` backend's operators, so a wrong one must not excuse
 # itself. Only a model that quantises turns fp32's roundings into more than this.
 FP32_CEILING = 1e-3
-_QUANTISERS = ("Quantize", "DynamicQuantize", "QAttention", "Round")
 # In fp16, an error this large comes from overflow, not rounding.
 _OVERFLOWED = 0.05
 # A coin may fall the same way twice.
@@ -114,7 +113,7 @@ def _add_peak_outputs(graph: Graph) -> Sequence[str]:
 
 
 def quantises(graph: Graph) -> bool:
-    return any(node.op.startswith(_QUANTISERS) for node in graph.nodes)
+    return any(node.op.startswith((*QUANTISERS, "Round")) for node in graph.nodes)
 
 
 def allowed_errors(

@@ -41,7 +41,11 @@ def largest_sizes(config: EngineConfig, on_gpu: bool) -> list[dict[str, int]]:
             # Attention over one sequence of all the rows would take a CPU hours.
             most = [dims[dim].max - extra for dim, extra in counting.items()]
             sizes = _sizes(config, min([cdiv(span.max, _CPU_SEQUENCE_ROWS), *most]), 1)
-        found.append(_within_budget(config, sizes | {name: span.max}, name))
+        sizes = _within_budget(config, sizes | {name: span.max}, name)
+        if not layout.rows:
+            # The source may need some least length, and then fewer sequences fit.
+            sizes = {dim: max(size, min(s[dim] for s in taken)) for dim, size in sizes.items()}
+        found.append(_within_budget(config, sizes, None))
     return _distinct(found)
 
 

@@ -10,6 +10,8 @@ SHAPE_READERS = frozenset({"Shape", "Size"})
 RESHAPES = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity"})
 # The beginnings of the names of operators whose results differ from run to run.
 RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
+# The beginnings of the names of operators that round their input to whole numbers.
+QUANTISERS = ("Quantize", "DynamicQuantize", "QAttention")
 COMPARISONS = frozenset({"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"})
 ELEMENTWISE = frozenset(
     """Abs Add And Cast Ceil Clip Cos Div Elu Equal Erf Exp Floor Gelu Greater GreaterOrEqual

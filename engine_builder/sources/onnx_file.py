@@ -28,6 +28,7 @@ from ..graph.ir import Graph, Node, Tensor
 from ..graph.onnxruntime_guards import runtime_operators
 from ..graph.walk import describe, free_inputs, is_constant, present, producer
 from .dimensions import name_dimensions
+from .runtime_operators.withdrawn import spell_out_withdrawn
 
 OLDEST_OPSET = 11
 
@@ -187,6 +188,8 @@ def raised(model: onnx.ModelProto) -> onnx.ModelProto:
         return model
     if model.functions:
         model = onnx.inliner.inline_local_functions(model)
+    if opset < 10:
+        spell_out_withdrawn(model.graph)
     nodes = standard_nodes(model)
     _spell_out_bounds(nodes)
     try:

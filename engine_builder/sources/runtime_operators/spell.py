@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ...format.config import ValueRule
 from ...graph.edit import copy_graph, redirect, tidy
 from ...graph.ir import Graph, Node
-from ...graph.walk import Declined, present
+from ...graph.walk import QUANTISERS, Declined, present
 from .attention import attention, multi_head_attention
 from .layers import LAYERS
 from .writer import Writer
@@ -25,6 +25,9 @@ class Spelled(NamedTuple):
 def spell_out(written: Graph, any_mask: bool) -> Spelled | None:
     """None if there is nothing to spell out. `written` stays as it is."""
     if not any(map(_has_spelling, written.nodes)):
+        return None
+    if any(node.op.startswith(QUANTISERS) for node in written.nodes):
+        # Other roundings flip its whole numbers, which moved a quantised MiniLM's output by 5%.
         return None
     graph, counts = copy_graph(written), Counter[str]()
     write = Writer(graph, any_mask)

@@ -29,13 +29,13 @@ def loop(start):
         y = Add(x, mean) }}"""
 
 
-@pytest.mark.parametrize("window", [40, 400])
-def test_a_source_that_refuses_short_inputs(tmp_path, window):
+@pytest.mark.parametrize(("window", "fitting"), [(40, 64), (400, 32)])
+def test_a_source_that_refuses_short_inputs(tmp_path, window, fitting):
     body = f"""g (float[n, length, 1] x) => (float[n, 1, ?] y)
         <float[1, 1, {window}] w = {{{", ".join("1" * window)}}}> {{
         row = Transpose<perm = [0, 2, 1]>(x)  y = Conv(row, w) }}"""
     engine = assert_as_onnxruntime(write_model(tmp_path, body), {"x": np.ones((2, 500, 1), "f")})
-    assert engine.config.check.largest[0]["n"] == 64
+    assert engine.config.check.largest[0]["n"] == fitting
     assert any(sizes["n"] > 1 for sizes in engine.config.check.sizes)
 
 

@@ -15,7 +15,7 @@ SMALL = {"max_batch_size": 5, "max_seq_len": 20}
 RANDOM = np.random.default_rng(0)
 X = RANDOM.standard_normal((3, 7, 8), np.float32)
 WEIGHTS = {"g": [8], "b": [8], "c": [8], "w": [8, 8], "qkv": [8, 24], "bqkv": [24]}
-WEIGHTS |= {"uneven": [8, 20], "buneven": [20], "words": [30, 8], "places": [16, 8]}
+WEIGHTS |= {"odd": [8, 20], "bodd": [20], "words": [30, 8], "places": [16, 8]}
 WEIGHTS |= {"kinds": [2, 8], "kernel": [4, 7, 3], "heads": [1, 2, 7, 7]}
 # Full, padded on the right, and on the left with a hole.
 MASK = np.array([[1] * 7, [1] * 3 + [0] * 4, [0, 0, 1, 1, 0, 1, 1]], np.int32)
@@ -49,7 +49,7 @@ LAYERS = [
     "y = ms.FusedMatMul<transBatchA = 1, transBatchB = 1, transB = 1>(x, x)",
     """f = Flatten<axis = 2>(x)
     y = ms.FusedGemm<activation = "LeakyRelu", activation_alpha = 0.3, transB = 1>(f, w, b)""",
-    "y = ms.Attention<num_heads = 2, qkv_hidden_sizes = [8, 8, 4], scale = 0.7>(x, uneven, buneven)",
+    "y = ms.Attention<num_heads = 2, qkv_hidden_sizes = [8, 8, 4], scale = 0.7>(x, odd, bodd)",
     "y = ms.Attention<num_heads = 2, unidirectional = 1>(x, qkv, bqkv)",
     "s = Sin(x)  y = ms.MultiHeadAttention<num_heads = 4>(x, s, x, bqkv)",
 ]
@@ -173,3 +173,28 @@ def test_a_list_of_maps_is_refused_by_name(tmp_path):
     onnx.save(model, path)
     with pytest.raises(BuildError, match=r"output 'y' .* without its ZipMap"):
         build_engine(path)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "ImageScaler<scale = 2.0, bias = [1.0, 2.0, 3.0]>",
+        "Affine<alpha = 2.0, beta = 1.0>",
+        "Scale<scale = 3.0>",
+        "ScaledTanh<alpha = 2.0, beta = 0.5>",
+        "ParametricSoftplus<alpha = 2.0, beta = 0.5>",
+        "ThresholdedRelu<alpha = 0.5>",
+        "Crop<border = [1, 2, 0, 1]>",
+        "Crop<border = [1, 2, 0, 0], scale = [2, 3]>",
+    ],
+)
+def test_an_operator_that_onnx_withdrew(tmp_path, call):
+    model = write(tmp_path, f"y = {call}(x)", "float[n, 3, 7, 8] x", opset=8)
+    assert_as_onnxruntime(model, {"x": X[None]})
+
+
+def test_a_model_that_quantises_stays_as_written(tmp_path):
+    nodes = (
+        "z = ms.Gelu(x)  q, s, zero = DynamicQuantizeLinear(z)  y = DequantizeLinear(q, s, zero)"
+    )
+    assert not is_spelled_out(assert_as_onnxruntime(write(tmp_path, nodes), {"x": X}, **SMALL))
