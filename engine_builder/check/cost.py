@@ -28,7 +28,7 @@ class Cost(NamedTuple):
     memory: int
 
 
-# For one long sequence. An encoder of BERT-base's size reaches 1,024 tokens.
+# For one long sequence. An encoder of BERT-base's size reaches about 1,000 tokens.
 BUDGET = Cost(work=2 * 10**11, memory=2**30)
 
 

@@ -44,7 +44,8 @@ def largest_sizes(config: EngineConfig, on_gpu: bool) -> list[dict[str, int]]:
         sizes = _within_budget(config, sizes | {name: span.max}, name)
         if not layout.rows:
             # The source may need some least length, and then fewer sequences fit.
-            sizes = {dim: max(size, min(s[dim] for s in taken)) for dim, size in sizes.items()}
+            for dim in sizes.keys() - counting.keys():
+                sizes[dim] = max(sizes[dim], min(s[dim] for s in taken))
         found.append(_within_budget(config, sizes, None))
     return _distinct(found)
 
