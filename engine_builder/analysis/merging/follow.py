@@ -89,12 +89,16 @@ class Follower(ABC):
 
         Exporters write `x[i, j]` as a GatherND, or as a Gather at `i * width + j` of a flat `x`.
         """
-        if node.domain or node.op not in ("Gather", "GatherND") or not node.inputs[0].shape:
+        if (
+            node.domain
+            or node.op not in ("Gather", "GatherND", "ScatterND")
+            or not node.inputs[0].shape
+        ):
             return []
-        (data, indices), attributes = node.inputs, node.attrs
+        (data, indices), attributes = node.inputs[:2], node.attrs
         if attributes.get("batch_dims") or attributes.get("axis", 0) % len(data.shape):
             return []
-        if node.op == "GatherND":
+        if node.op != "Gather":
             joined = producer(indices, "Concat")
             parts = joined.inputs if joined else [indices]
             apart = all(part.shape and part.shape[-1] == 1 for part in parts)
@@ -126,7 +130,8 @@ class Follower(ABC):
     def inputs(self, node: Node) -> list[tuple[int, Tensor]]:
         """Those whose values the node reads."""
         if len(columns := self.columns(node)) > 1:
-            return [(0, node.inputs[0]), *((1, column.indices) for column in columns)]
+            values = [pair for pair in enumerate(node.inputs) if pair[0] != 1]
+            return [*values, *((1, column.indices) for column in columns)]
         if node.op in SHAPE_READERS and _is_sure(node.inputs[0]):
             return []
         inputs = node.inputs[:1] if node.op == "CastLike" else node.inputs
@@ -137,9 +142,11 @@ class Follower(ABC):
         if node.op.startswith(RANDOM):
             raise Stop("draws random numbers")
         sized = {index for index, tensor in inputs if tensor.name in self._sized}
-        if not any(self.axes(tensor) for tensor in (*outputs, *(t for _, t in inputs))):
+        reads_size = node.op in SHAPE_READERS and self.axes(node.inputs[0])
+        if reads_size or not any(
+            self.axes(tensor) for tensor in (*outputs, *(t for _, t in inputs))
+        ):
             value = self.bounds.value(outputs[0])
-            reads_size = node.op in SHAPE_READERS and self.axes(node.inputs[0])
             if (sized or reads_size) and (value is None or self.counts(value)):
                 self._sized.update(tensor.name for tensor in outputs)
             return

@@ -128,7 +128,7 @@ class Lengths(Follower):
     def _picks_positions(self, node: Node, columns: list[Column]) -> bool:
         """Whether it is `x[row, position]`, at positions that the request has."""
         data, result = node.inputs[0], node.outputs[0]
-        if len(columns) != 2 or not self.counts(columns[1].size):
+        if node.op == "ScatterND" or len(columns) != 2 or not self.counts(columns[1].size):
             return False
         (_, rows), (place, width) = columns
         outer = rows if node.op == "Gather" else 1

@@ -92,9 +92,7 @@ class Requests(Follower):
         if node.op == "Range" and counts_from_zero(node.outputs[0], self.bounds) is not None:
             self._shifts[node.outputs[0].name] = size
             return
-        axis = self.axes(node.outputs[0])[0]
-        repeats_one = node.op == "Tile" and node.inputs[0].shape[axis] == 1
-        if node.domain or not (repeats_one or node.op in ("Expand", "ConstantOfShape")):
+        if node.domain or node.op not in ("ConstantOfShape", "Expand", "Tile"):
             raise Stop("gives each place in the batch a value of its own", mixes=True)
 
     def _carry(self, node: Node, split: list[tuple[int, Tensor]], size: Dim) -> None:
@@ -132,16 +130,17 @@ class Requests(Follower):
             self._shifts[result.name] = shift
 
     def _look_up(self, node: Node, columns: list[Column]) -> None:
-        """Each request must pick among its own rows."""
+        """Each request must read, or write, only its own rows."""
         (row, rows), *rest = columns
-        data, used = node.inputs[0], [node.inputs[0], *(column.indices for column in columns)]
+        values = [node.inputs[0], *node.inputs[2:]]
+        used = [*values, *(column.indices for column in columns)]
         own = self._shifts.get(row.name) == rows and self.bounds.index_within(row, rows)
         if node.op == "Gather" and rest:
             # In flat data, a place past a row's end is in the next row.
             own = own and self.bounds.index_within(*rest[0])
         if not own or any(tensor.name in self.outer for tensor in used):
             raise Stop("may pick a row of another request")
-        if any(tensor.name in self._shifts for tensor in (data, *(c.indices for c in rest))):
+        if any(tensor.name in self._shifts for tensor in (*values, *(c.indices for c in rest))):
             raise Stop("computes with a place in the batch")
 
     def _jagged(self, node: Node) -> None:

@@ -146,9 +146,17 @@ def test_a_near_miss_is_left_alone(name, tmp_path):
     assert reason in notes
 
 
-def test_a_window_too_wide_to_evaluate_is_left_alone(tmp_path):
-    path = export(Toy(within(lambda d: d.abs() < 6000)), tmp_path / "model.onnx")
-    assert "may change past 4096 tokens" in notes_of(rewritten(path, max_seq_len=8192).config)
+@pytest.mark.parametrize(
+    ("width", "limit", "note"),
+    [
+        (6000, 8192, "does more than hide"),
+        (99_999, 100_000, "does more than hide"),
+        (100_000, 100_000, "fused 2 of 2"),
+    ],
+)
+def test_a_window_of_any_width_is_seen(width, limit, note, tmp_path):
+    path = export(Toy(within(lambda d: d.abs() < width)), tmp_path / "model.onnx")
+    assert note in notes_of(rewritten(path, max_seq_len=limit).config)
 
 
 def test_a_window_wider_than_the_limit_is_no_window(tmp_path):

@@ -145,3 +145,40 @@ def test_parts_are_narrowed_before_they_are_joined(tmp_path):
     with engine_of(path, tmp_path, "torch", precision="bf16") as engine:
         (found,) = engine.run({"x": x}).values()
     assert torch.equal(found, Joined()(x).bfloat16().float())
+
+
+class Turned(torch.nn.Module):
+    """Scales its input by the cosine of an angle that grows with the position."""
+
+    def __init__(self, angles):
+        super().__init__()
+        self.angles, self.linear = angles, torch.nn.Linear(4, 4)
+        self.rates = torch.tensor([[1.0, 0.3, 0.1, 0.03]])
+        self.places = torch.arange(2048.0)
+
+    def forward(self, x):
+        return self.linear(x) * self.angles(self, torch.arange(x.shape[1])).cos()
+
+
+@pytest.mark.parametrize(
+    "angles",
+    [
+        lambda s, p: (p.float() / 2)[:, None] @ s.rates,
+        lambda s, p: torch.einsum("i,j->ij", p.float() + 1, s.rates[0]),
+        lambda s, p: s.places[: p.shape[0], None] @ s.rates,
+        lambda s, p: (s.places[:, None] * s.rates)[p],
+        lambda s, p: torch.ops.tensorrt_llm.broadcast_mul(p.float()[:, None], s.rates),
+    ],
+    ids=["scaled", "einsum", "a buffer", "a table of angles", "an op"],
+)
+def test_what_derives_from_positions_is_not_rounded(angles, tmp_path):
+    torch.manual_seed(0)
+    model, x = Turned(angles), torch.randn(1, 2048, 4)
+    path = export(model, tmp_path / "model.onnx", inputs={"x": x[:, :9]})
+    with (
+        engine_of(path, tmp_path, "torch", precision="bf16", max_seq_len=2048) as engine,
+        torch.no_grad(),
+    ):
+        (found,), expected = engine.run({"x": x}).values(), model(x)
+    # The linear layer's two operands and its result are rounded.
+    assert (found - expected).norm() <= 3 * torch.finfo(torch.bfloat16).eps * expected.norm()

@@ -84,7 +84,8 @@ def test_scan(tmp_path):
 
 def test_a_loop_that_fills_a_list(tmp_path):
     feed = {"x": values(2, 4), "trips": np.array(3)}
-    (note,) = assert_as_onnxruntime(write_model(tmp_path, LIST), feed).config.notes
+    note, merging = assert_as_onnxruntime(write_model(tmp_path, LIST), feed).config.notes
+    assert merging.startswith("merging: off")
     assert note.startswith(f"{ON_THE_CPU}: Loop")
 
 

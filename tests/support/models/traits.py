@@ -14,9 +14,16 @@ import torch.nn.functional as F
 from torch import nn
 
 import serrate.plugins  # noqa: F401
+from serrate.engine_builder import build_engine, load_engine
+from serrate.engine_builder.analysis.merging.proof import prove_merging
+from serrate.engine_builder.batching.merge import Merger
+from serrate.engine_builder.format.folder import GRAPH
+from serrate.engine_builder.graph.files import read_graph
 
 ops = torch.ops.tensorrt_llm
 WIDTH, HEADS, ITEMS, LONGEST, MOST_SEQUENCES = 8, 2, 30, 900, 24
+# Long sums in fp32, added in another order.
+FP32_ERROR = 2e-4
 
 
 def traced_size(x, axis):
@@ -242,6 +249,12 @@ def folded(x, order):
     return x.flatten(0, 1).tanh().reshape(first, second, -1)
 
 
+def written(x):
+    x = x.clone()
+    x[:, 0] = 2 * x[:, -1]
+    return x
+
+
 # On three axes, any of which may hold the requests by now.
 STEPS = {
     "nothing": lambda x: x,
@@ -267,6 +280,7 @@ STEPS = {
     "size": lambda x: x / traced_size(x, 1),
     "twice": lambda x: torch.cat([x, -x], 1).relu().chunk(2, 1)[1],
     "repeat": lambda x: x.repeat(1, 2, 1),
+    "write": written,
     "fill": lambda x: x + torch.ones(1, 1, 1).repeat(1, x.shape[1], 1),
 }
 
@@ -317,3 +331,42 @@ def exported(family, traits, folder):
     session = onnxruntime.InferenceSession(path)
     options |= {"max_seq_len": LONGEST} if family is Encoder else {}
     return path, options, lambda request: session.run(None, request)[0]
+
+
+def with_trait(family, trait):
+    """That family's plainest model with this one trait."""
+    return [trait if trait in table else next(iter(table)) for table in family.tables]
+
+
+def error(found, expected):
+    assert found.shape == expected.shape
+    return np.linalg.norm(found - expected) / max(np.linalg.norm(expected), 1e-3)
+
+
+def assert_right(family, traits, folder, backend="onnxruntime", random=None):
+    """Returns the engine's config."""
+    random = random or np.random.default_rng(0)
+    model, options, source = exported(family, traits, folder)
+    with load_engine(build_engine(model, backend=backend, **options), "cpu") as engine:
+        config = engine.config
+        # What the proof alone allows, so that the check's trial cannot cover for it.
+        proof = prove_merging(read_graph(engine.path / GRAPH), config)
+        longest, short = (
+            int(random.integers(LONGEST // 2, LONGEST + 1)),
+            int(random.integers(1, 40)),
+        )
+        sizes = [(2, longest), (1, 21), (9, short), (1, int(random.integers(301, longest)))]
+        requests = [family.request(random, *each) for each in sizes]
+        for request in requests:
+            assert error(engine.run(request)["y"], source(request)) <= FP32_ERROR
+        if family is Encoder and proof.merging != "any_length":
+            requests = [family.request(random, count, 320) for count in (2, 1, 9, 1)]
+        if proof.merging != "never":
+            merger = Merger(config, pad=proof.merging == "any_length")
+            together = engine.run(merger.merge(requests))
+            shares = merger.split(together, [*map(engine.validate, requests)])
+            for share, request in zip(shares, requests, strict=True):
+                assert error(share["y"], source(request)) <= FP32_ERROR
+    assert config.check.batchable == (proof.merging != "never")
+    assert config.check.batchable or any(n.startswith("merging: off") for n in config.notes)
+    return config
