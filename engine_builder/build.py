@@ -165,7 +165,7 @@ def _slow_notes(engine: Engine, backend: Backend) -> list[str]:
 
 def _add_tokenizer(text: "TextModel", config: EngineConfig, draft: _Draft) -> EngineConfig:
     """Store the tokenizer, and check the whole engine from text to answer."""
-    from .sources.text.model import libraries_quiet
+    from .sources.text.quiet import libraries_quiet
 
     staging, _, options = draft
     tokenizer = text.loaded.tokenizer.backend_tokenizer.to_str()

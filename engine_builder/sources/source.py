@@ -13,6 +13,7 @@ from ..graph.ir import Graph
 from ..options import BuildOptions
 from .names import is_text_model
 from .onnx_file import read_source
+from .text.files import clean_copy
 from .text.vetting import vet
 from .torchscript.export import source_from_module
 from .torchscript.module import SavedModule, is_torch_file
@@ -62,13 +63,22 @@ def _read_text_model(name: str, options: BuildOptions, path: Path) -> Source:
                 "use --max-batch-size, --max-seq-len and --max-num-tokens"
             )
     logger.info("loading %r", name)
-    description = vet(name, options.pooling)
+    description = vet(name, options.pooling, options.ignore_auto_map)
+    copy = clean_copy(name, description.subfolders, path.with_name("files"))
+    warning = None
+    if description.ignored_code:
+        warning = (
+            f"the auto_map of {' and '.join(description.ignored_code)} is ignored, so this is "
+            "transformers' native model, which may differ from the model's own code"
+        )
+        logger.warning("%s", warning)
     # Only now, as sentence-transformers takes seconds to import.
-    from .text.model import TextModel, export, libraries_quiet, load_model, text_config
+    from .text.model import TextModel, export, load_model, text_config
+    from .text.quiet import libraries_quiet
 
     with libraries_quiet():
-        loaded = load_model(name, description, options.pooling)
-        text = TextModel(name, loaded, text_config(name, loaded, options))
+        loaded = load_model(name, description, options.pooling, copy)
+        text = TextModel(name, loaded, text_config(name, loaded, options), warning)
         logger.info("exporting it to ONNX")
         export(name, loaded, text.config, path)
     options = replace(options, max_seq_len=text.config.max_length)

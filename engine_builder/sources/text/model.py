@@ -1,10 +1,7 @@
 """Loads a text model with sentence-transformers, and exports all its modules as one graph."""
 
-import logging
 import os
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,13 +10,15 @@ import sentence_transformers
 import torch
 from sentence_transformers.sentence_transformer.modules import Normalize, Pooling
 from torch import Tensor
-from transformers.utils import logging as theirs
 
 from ...errors import BuildError, first_line
 from ...format.config import TextConfig
 from ...format.markers import IDS, MASK, OUTPUTS, POOLED, TYPES
 from ...options import DEFAULT_LENGTH, POOLINGS, BuildOptions
+from .files import refuse_damaged_weights
+from .quiet import prints_dropped
 from .vetting import Description
+from .weights import refuse_unloaded_weights, unloaded_weights
 
 # A longer limit must be asked for, because the check runs a sequence of that length.
 _LONGEST_UNASKED = 8192
@@ -28,8 +27,6 @@ _NO_LIMIT = 10**8
 # Below any normalised activation, and within fp16's range.
 _LOWEST = -6e4
 
-logger = logging.getLogger("serrate")
-
 
 @dataclass(frozen=True)
 class TextModel:
@@ -37,28 +34,34 @@ class TextModel:
     # A `SentenceTransformer` or a `CrossEncoder`.
     loaded: Any
     config: TextConfig
+    # What the build warned of, for the report.
+    warning: str | None = None
 
     def summary(self) -> str:
         text, modules = self.config, " + ".join(type(module).__name__ for module in self.loaded)
         named = [name + " (default)" * (name == text.default_prompt) for name in text.prompts]
         used = [label for label, prompt in zip(named, text.prompts.values(), strict=True) if prompt]
         prompts = f"; prompts {', '.join(used)}" if used else ""
-        return f"text: {modules}, for {text.route}; at most {text.max_length} tokens{prompts}"
+        ending = prompts + (f"; {self.warning}" if self.warning else "")
+        return f"text: {modules}, for {text.route}; at most {text.max_length} tokens{ending}"
 
 
-def load_model(name: str, description: Description, pooling: str | None) -> Any:
-    """A `SentenceTransformer` or a `CrossEncoder`, in fp32 on the CPU."""
+def load_model(
+    name: str, description: Description, pooling: str | None, copy: str | None = None
+) -> Any:
+    """A `SentenceTransformer` or a `CrossEncoder` in fp32 on the CPU, from `copy` if given."""
     library = sentence_transformers
     loader = library.CrossEncoder if description.is_cross_encoder else library.SentenceTransformer
     # These override the model's files, which could ask for a hub kernel or a full unpickling.
     safe = {"attn_implementation": "eager", "use_kernels": False, "weights_only": True}
     try:
         model: Any = loader(
-            name,
+            copy or name,
             device="cpu",
             trust_remote_code=False,
             local_files_only=os.path.isdir(name),
-            model_kwargs={"dtype": torch.float32, **safe},
+            # A weight of another shape then counts as missing, and `export` names it.
+            model_kwargs={"dtype": torch.float32, "ignore_mismatched_sizes": True, **safe},
         )
     except Exception as error:
         if "trust_remote_code" in str(error):
@@ -66,8 +69,12 @@ def load_model(name: str, description: Description, pooling: str | None) -> Any:
                 f"{name!r} needs code of its own, which Serrate never runs; export the model to "
                 "ONNX and build that file"
             ) from None
+        refuse_damaged_weights(name, description.subfolders)
+        # The names of weights and fields come after the first line.
+        cause = " ".join(str(error).replace(copy or name, name).split())[:600]
         raise BuildError(
-            f"cannot load {name!r}: {first_line(error)}; it must open in sentence-transformers"
+            f"cannot load {name!r}: {cause or type(error).__name__}; it must open in "
+            "sentence-transformers"
         ) from error
     if getattr(getattr(model, "tokenizer", None), "backend_tokenizer", None) is None:
         raise BuildError(
@@ -146,21 +153,6 @@ def _max_length(name: str, model: Any, options: BuildOptions) -> int:
     return options.max_seq_len
 
 
-@contextmanager
-def libraries_quiet() -> Iterator[None]:
-    """The exporter's warnings are for its developers. `--verbose` shows them."""
-    with ExitStack() as stack:
-        if not logger.isEnabledFor(logging.DEBUG):
-            stack.enter_context(warnings.catch_warnings(action="ignore"))
-            for each in map(logging.getLogger, ("torch.onnx", "onnxscript", "onnx_ir")):
-                stack.callback(each.setLevel, each.level)
-                each.setLevel(logging.ERROR)
-            if theirs.is_progress_bar_enabled():
-                theirs.disable_progress_bar()
-                stack.callback(theirs.enable_progress_bar)
-        yield
-
-
 class Pipeline(torch.nn.Module):
     def __init__(self, model: Any, text: TextConfig) -> None:
         super().__init__()
@@ -193,9 +185,10 @@ def export(name: str, model: Any, text: TextConfig, path: Path) -> None:
     example = {key: torch.ones(shape, dtype=torch.int64) for key in pipeline.input_names}
     example[MASK][1, -1] = 0
     example.get(TYPES, torch.empty(0)).zero_()
+    unloaded = unloaded_weights(model[0].model)
     try:
-        with torch.no_grad():
-            torch.onnx.export(
+        with torch.no_grad(), prints_dropped():
+            exported: Any = torch.onnx.export(
                 pipeline,
                 tuple(example.values()),
                 path,
@@ -210,6 +203,7 @@ def export(name: str, model: Any, text: TextConfig, path: Path) -> None:
             f"PyTorch cannot export {name!r}: {first_line(error.__cause__ or error)}; "
             "export the model to ONNX another way, and build that file"
         ) from error
+    refuse_unloaded_weights(name, unloaded, pipeline, exported.exported_program)
 
 
 def pool(hidden: Tensor, mask: Tensor, counted: Tensor | None, modes: Sequence[str]) -> Tensor:

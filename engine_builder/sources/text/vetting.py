@@ -1,7 +1,7 @@
 """Reads a model's own description, and refuses what cannot be built before any of it is loaded."""
 
-import json
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -9,6 +9,8 @@ from typing import Any
 from ...errors import BuildError, first_line
 from ...options import POOLINGS
 from ..names import refuse_onnx_folder
+from .architecture import is_native, refuse_other_task
+from .files import read_json
 
 MODULES = ("Transformer", "Pooling", "Dense", "Normalize", "LayerNorm", "Dropout")
 _WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
@@ -19,12 +21,16 @@ _NO_CODE = "Serrate never runs a model's own code; export the model to ONNX and 
 class Description:
     is_cross_encoder: bool
     has_modules: bool
+    # Where each module's files are, the Transformer's first.
+    subfolders: tuple[str, ...] = ("",)
+    # The files whose `auto_map` is ignored.
+    ignored_code: tuple[str, ...] = ()
 
 
-def vet(model: str, pooling: str | None) -> Description:
+def vet(model: str, pooling: str | None, ignore_auto_map: bool = False) -> Description:
     """sentence-transformers imports the classes that these files name, so they are judged first."""
     try:
-        return _vet(model, pooling)
+        return _vet(model, pooling, ignore_auto_map)
     except (AttributeError, KeyError, TypeError) as error:
         raise BuildError(
             f"modules.json or a config of {model!r} is damaged ({type(error).__name__}: "
@@ -32,15 +38,16 @@ def vet(model: str, pooling: str | None) -> Description:
         ) from None
 
 
-def _vet(model: str, pooling: str | None) -> Description:
-    modules = _read(model, "modules.json") or []
+def _vet(model: str, pooling: str | None, ignore_auto_map: bool) -> Description:
+    modules = read_json(model, "modules.json") or []
     names = [_vet_module(model, module) for module in modules]
     if names and (names[0] != "Transformer" or "Transformer" in names[1:]):
         raise BuildError(
             f"{model!r} has the modules {', '.join(names)} but needs one Transformer, as the "
             "first; export the model to ONNX and build that file"
         )
-    config = _read(model, "config.json", modules[0]["path"] if modules else "")
+    subfolders = tuple(module["path"] for module in modules) or ("",)
+    config = read_json(model, "config.json", subfolders[0])
     if config is None:
         raise BuildError(
             f"{model!r} has no config.json, or does not exist; give an ONNX file, a model's "
@@ -48,32 +55,67 @@ def _vet(model: str, pooling: str | None) -> Description:
         )
     if os.path.isdir(model) and not any(any(Path(model).rglob(name)) for name in _WEIGHTS):
         refuse_onnx_folder(model)
-    if "auto_map" in config:
-        raise BuildError(f"config.json of {model!r} names code in 'auto_map'. {_NO_CODE}")
+    coded = _vet_auto_map(model, config, subfolders[0], ignore_auto_map)
     if modules:
         # It holds the length limit, and the library passes over a file that it cannot get.
-        _read(model, "sentence_bert_config.json", modules[0]["path"])
-    own = (_read(model, "config_sentence_transformers.json") if modules else None) or {}
+        read_json(model, "sentence_bert_config.json", modules[0]["path"])
+    own = (read_json(model, "config_sentence_transformers.json") if modules else None) or {}
     kind = own.get("model_type", "SentenceTransformer")
     if kind not in ("SentenceTransformer", "CrossEncoder"):
         raise BuildError(
             f"{model!r} is a {kind!r} but must be a SentenceTransformer or a CrossEncoder; "
             "export it to ONNX and build that file"
         )
-    classifies = any(
-        name.endswith("ForSequenceClassification") for name in config.get("architectures") or ()
-    )
+    architectures = config.get("architectures") or ()
+    classifies = any(name.endswith("ForSequenceClassification") for name in architectures)
     crosses = kind == "CrossEncoder" or (classifies and not modules and pooling is None)
+    refuse_other_task(model, config, pools=not crosses)
     if crosses:
         _vet_score(model, config, own)
     if pooling is not None and (crosses or "Pooling" in names):
         raise BuildError(f"--pooling is {pooling!r} but {model!r} has its own; leave the flag out")
     if pooling is None and not crosses and "Pooling" not in names:
-        raise BuildError(
-            f"{model!r} does not say how its tokens become one embedding; give --pooling with "
-            f"one of {', '.join(POOLINGS)}, as its model card says"
+        raise _no_pooling_error(model, architectures)
+    return Description(crosses, bool(modules), subfolders, coded)
+
+
+def _no_pooling_error(model: str, architectures: list[str]) -> BuildError:
+    flag = f"give --pooling with one of {', '.join(POOLINGS)}"
+    if head := next((name for name in architectures if re.search("For[A-Z]|Head", name)), None):
+        return BuildError(
+            f"{model!r} is a {head}, a model for another task than embedding or reranking; for "
+            "that task, export it to ONNX and build that file, or for embeddings from the layers "
+            f"below its head, {flag}"
         )
-    return Description(crosses, bool(modules))
+    return BuildError(
+        f"{model!r} does not say how its tokens become one embedding; {flag}, as its model "
+        "card says"
+    )
+
+
+def _vet_auto_map(
+    model: str, config: dict[str, Any], subfolder: str, ignore: bool
+) -> tuple[str, ...]:
+    """The files that name code. That code may differ from transformers' class of the same name."""
+    tokenizer = read_json(model, "tokenizer_config.json", subfolder) or {}
+    files = {"config.json": config, "tokenizer_config.json": tokenizer}
+    coded = tuple(name for name, content in files.items() if content.get("auto_map"))
+    if not coded:
+        return ()
+    found = f"{model!r} names code of its own in the 'auto_map' of {' and '.join(coded)}"
+    if not is_native(config):
+        raise BuildError(
+            f"{found}, and transformers has no native {config.get('model_type')!r}. {_NO_CODE}"
+        )
+    if not ignore:
+        # The flag cannot help a model of another task.
+        refuse_other_task(model, config, pools=False)
+        raise BuildError(
+            f"{found}, which Serrate never runs; give --ignore-auto-map to build transformers' "
+            f"native {config['model_type']!r}, which may differ from that code, or export the "
+            "model to ONNX and build that file"
+        )
+    return coded
 
 
 def _vet_module(model: str, module: dict[str, Any]) -> str:
@@ -88,12 +130,28 @@ def _vet_module(model: str, module: dict[str, Any]) -> str:
         raise BuildError(
             f"{model!r} has a module at {module['path']!r}, outside its folder; move it inside"
         )
+    if name in ("Pooling", "Dense", "LayerNorm"):
+        _vet_module_files(model, name, str(path))
     if name == "Dense":
-        activation = (_read(model, "config.json", str(path)) or {}).get("activation_function")
+        activation = (read_json(model, "config.json", str(path)) or {}).get("activation_function")
         # The library would put Tanh in its place, with only a warning.
         if activation is not None and not activation.startswith("torch.nn."):
             raise BuildError(f"{model!r} has the activation {activation!r}. {_NO_CODE}")
     return name
+
+
+def _vet_module_files(model: str, name: str, subfolder: str) -> None:
+    lacking = None
+    if read_json(model, "config.json", subfolder) is None:
+        lacking = "config.json"
+    elif name != "Pooling" and os.path.isdir(model):
+        folder = Path(model, subfolder)
+        lacking = None if any(any(folder.glob(each)) for each in _WEIGHTS) else "model.safetensors"
+    if lacking:
+        raise BuildError(
+            f"{model!r} has a {name} module but no {PurePosixPath(subfolder, lacking)}; save or "
+            "download the model again, with its subfolders"
+        )
 
 
 def _vet_score(model: str, config: dict[str, Any], own: dict[str, Any]) -> None:
@@ -109,41 +167,3 @@ def _vet_score(model: str, config: dict[str, Any], own: dict[str, Any]) -> None:
                 f"{model!r} scores with {activation!r} but must use torch.nn.Identity or "
                 "torch.nn.Sigmoid; change that in its config"
             )
-
-
-def _read(model: str, name: str, subfolder: str = "") -> Any:
-    """One of the model's JSON files, or None if it has none."""
-    relative = str(PurePosixPath(subfolder, name))
-    path = Path(model, relative) if os.path.isdir(model) else _download(model, relative)
-    try:
-        return json.loads(path.read_bytes()) if path and path.exists() else None
-    except (OSError, ValueError) as error:
-        raise BuildError(
-            f"cannot read {relative} of {model!r}: {first_line(error)}; "
-            "save or download the model again"
-        ) from None
-
-
-def _download(model: str, name: str) -> Path | None:
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
-    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
-
-    try:
-        return Path(hf_hub_download(model, name))
-    except LocalEntryNotFoundError as error:
-        # Taking it for absent would build another model. A mirror's 404, or the cache, says it is.
-        status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
-        if status != 404 and try_to_load_from_cache(model, name) is None:
-            raise BuildError(
-                f"{model!r} is not a file or a folder, the hub cannot be reached, and its cache "
-                f"lacks {name}; connect and unset HF_HUB_OFFLINE, or give the model's folder"
-            ) from None
-        return None
-    except EntryNotFoundError:
-        return None
-    # The hub's client raises the errors of whichever HTTP library it uses.
-    except Exception as error:
-        raise BuildError(
-            f"{model!r} is not a file or a folder, and the hub does not give it "
-            f"({first_line(error)}); check the name, and set HF_TOKEN for a private model"
-        ) from None
