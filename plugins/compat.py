@@ -5,8 +5,10 @@ is called. The rest are aliases, which add nothing to a call's time.
 """
 # pyright: reportPrivateImportUsage=false, reportAttributeAccessIssue=false
 
-from collections.abc import Hashable, Sequence
-from functools import cache
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache, update_wrapper
+from traceback import walk_stack
 from typing import Any
 
 import torch
@@ -20,6 +22,18 @@ disable_autocast = torch._C._DisableAutocast
 storage_at = torch._C._construct_storage_from_data_pointer
 # This asserts a condition on a size that depends on data, so that torch.compile may rely on it.
 check_size = torch._check
+# A torch without TorchScript never traces, and `bool()` is False.
+is_tracing = getattr(torch._C, "_is_tracing", bool)
+
+
+def wrap_op_call(op: Any, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Send Python's calls of one of our ops, or of an overload of it, through `wrap(call)`."""
+    call = op._op
+    op._op = update_wrapper(wrap(call), call)
+    # TorchScript knows an op by the identity of this function.
+    builtins = getattr(torch.jit, "_builtins", None)
+    if builtins is not None and (name := builtins._find_builtin(call)):
+        builtins._register_builtin(op._op, name)
 
 
 def gpu_sleep(cycles: int) -> None:
@@ -81,8 +95,42 @@ def script_list_items(value: Any) -> list[Any]:
 
 
 def script_constant(value: Any, kind: str, name: str) -> Any:
-    """`kind` is "i", "f", "b" or "s", the first letter of the constant's Python type."""
+    """`kind` is "i" or "s", the first letter of the constant's Python type."""
     return torch.onnx.symbolic_helper._get_const(value, kind, name)
+
+
+def script_attributes(node: Any) -> dict[str, Any]:
+    return {name: getattr(node, node.kindOf(name))(name) for name in node.attributeNames()}
+
+
+def script_weights() -> dict[str, Tensor]:
+    """The parameters and buffers of the model that the `dynamo=False` exporter is converting."""
+    # It gives a symbolic an empty `params_dict`, and keeps the full one in this caller.
+    for frame, _ in walk_stack(None):
+        if frame.f_code.co_name == "_optimize_graph":
+            return frame.f_locals.get("params_dict", {})
+    return {}
+
+
+def traced_graph() -> Any:
+    return torch._C._get_tracing_state().graph()
+
+
+def traced_value(tensor: Tensor) -> Any:
+    """The tensor's value in the graph that is being traced."""
+    return torch._C._get_value_trace(tensor)
+
+
+@contextmanager
+def script_export_log(enabled: bool) -> Iterator[None]:
+    """Whether the `dynamo=False` exporter prints its whole graph when it fails."""
+    # It turns its own switch on whatever it is asked, and prints from C++.
+    log = torch._C._jit_onnx_log
+    torch._C._jit_onnx_log = log if enabled else lambda *parts: None
+    try:
+        yield
+    finally:
+        torch._C._jit_onnx_log = log
 
 
 # `launch_kernel` copies how these releases specialise a kernel. Add one once the tests pass on it.

@@ -11,8 +11,16 @@ from typing import Any
 import sympy
 import torch
 
-from ..compat import script_constant, script_is_none, script_list_items, script_type
-from ..op import NAMESPACE, Op, Parameter, Spec
+from ..compat import (
+    script_attributes,
+    script_constant,
+    script_is_none,
+    script_list_items,
+    script_type,
+)
+from ..op import NAMESPACE, OPS, Op, Parameter, Spec
+from .fixed_values import Sizes, SizesOf, exporter_sizes, fixed_value
+from .traced_scalars import ComputedScalarError
 
 _ATTRIBUTE_TYPES: dict[str, Any] = {"int": int, "bool": int, "float": float, "str": str}
 _ATTRIBUTE_TYPES["dtype"] = lambda dtype: str(dtype).removeprefix("torch.")
@@ -117,7 +125,7 @@ def register_torchscript_symbolic(op: Op) -> None:
 
     def symbolic(graph: Any, *values: Any) -> Any:
         arguments = [
-            0 if parameter.name in op.unused else _from_value(graph, parameter, value)
+            0 if parameter.name in op.unused else _from_value(graph, op, parameter, value)
             for parameter, value in zip(op.parameters, values, strict=True)
         ]
         inputs, attributes = node_from_arguments(op, op.settle(*arguments))
@@ -137,7 +145,7 @@ def register_torchscript_symbolic(op: Op) -> None:
         register(f"{NAMESPACE}::_{op.name.removesuffix('_')}", symbolic, 1)
 
 
-def _from_value(graph: Any, parameter: Parameter, value: Any) -> Any:
+def _from_value(graph: Any, op: Op, parameter: Parameter, value: Any) -> Any:
     if script_is_none(value):
         return None
     if parameter.kind == "tensors":
@@ -149,7 +157,11 @@ def _from_value(graph: Any, parameter: Parameter, value: Any) -> Any:
     if parameter.kind == "dtype":
         number = script_constant(value, "i", parameter.name)
         return _DTYPES.get(number, f"type number {number}")
-    return script_constant(value, parameter.kind[0], parameter.name)
+    if parameter.kind == "str":
+        return script_constant(value, "s", parameter.name)
+    if (fixed := fixed_value(graph, op.positions[parameter.name], _op_output_sizes)) is None:
+        raise ComputedScalarError.of(op, parameter)
+    return fixed.item()
 
 
 def _missing(graph: Any) -> Any:
@@ -160,16 +172,33 @@ def _missing(graph: Any) -> Any:
 
 def _set_types(op: Op, inputs: list[Any], attributes: dict[str, Any], outputs: list[Any]) -> None:
     """Give the exporter the outputs' types and ranks, which later symbolics ask for."""
+    specs = _output_specs(op, inputs, attributes, exporter_sizes)
+    for output, spec in zip(outputs, specs, strict=False):
+        output.setType(script_type("Tensor").get().with_dtype(spec.dtype).with_sizes(spec.shape))
+
+
+def _op_output_sizes(output: Any, sizes_of: SizesOf) -> Sizes:
+    node = output.node()
+    inputs = [None if script_is_none(value) else value for value in node.inputs()]
+    op = OPS[node.kind().removeprefix(f"{NAMESPACE}::")]
+    specs = _output_specs(op, inputs, script_attributes(node), sizes_of)
+    return specs[output.offset()].shape if specs else None
+
+
+def _output_specs(
+    op: Op, inputs: list[Any], attributes: dict[str, Any], sizes_of: SizesOf
+) -> list[Spec]:
+    """With None for a size that is not fixed. Empty if an input's rank or type is unknown."""
     described = []
     for parameter, value in zip(input_parameters(op, attributes), inputs, strict=True):
         if value is None or parameter.kind == "size":
             described.append(None if value is None else sympy.Dummy())
             continue
-        sizes, dtype = value.type().varyingSizes(), value.type().dtype()
+        sizes, dtype = sizes_of(value), value.type().dtype()
         if sizes is None or dtype is None:
-            return
+            return []
         described.append(Spec([sympy.Dummy() if n is None else n for n in sizes], dtype))
-    specs = op.outputs(*arguments_from_node(op, described, attributes))
-    for output, spec in zip(outputs, specs, strict=True):
-        sizes = [size if isinstance(size, int) else None for size in spec.shape]
-        output.setType(script_type("Tensor").get().with_dtype(spec.dtype).with_sizes(sizes))
+    return [
+        Spec([size if isinstance(size, int) else None for size in spec.shape], spec.dtype)
+        for spec in op.outputs(*arguments_from_node(op, described, attributes))
+    ]

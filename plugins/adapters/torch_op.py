@@ -13,6 +13,7 @@ import torch
 from ..compat import any_requires_grad, below_autograd
 from ..op import NAMESPACE, Op, Parameter, Spec
 from . import onnx_node
+from .traced_scalars import watch_scalars
 
 # A fragment, because TensorRT-LLM owns the namespace where it is installed.
 _LIBRARY = torch.library.Library(NAMESPACE, "FRAGMENT")
@@ -72,6 +73,7 @@ def define_torch_op(op: Op) -> None:
         name = f"{op.name}.{overload}" if overload else op.name
         _LIBRARY.define(name + _public_signature(op, size_types))
         _LIBRARY.impl(name, composite, "CompositeImplicitAutograd")
+    watch_scalars(op)
 
 
 def define_kernel_op(op: Op) -> Any:

@@ -14,7 +14,8 @@ import onnx
 import torch
 
 from ....plugins import OPS
-from ....plugins.compat import script_inline_calls, script_type
+from ....plugins.adapters.traced_scalars import ComputedScalarError
+from ....plugins.compat import script_export_log, script_inline_calls, script_type
 from ....plugins.op import NAMESPACE
 from ...batching.draw import Inputs
 from ...errors import BuildError, InvalidInputs
@@ -49,7 +50,8 @@ def source_from_module(module: SavedModule, options: BuildOptions) -> Graph:
             arguments = _settle_arguments(copy.forward, module)
             _spell_out_writes(copy.forward.graph)
             _return_dict_as_tuple(copy.forward.graph)
-            with warnings.catch_warnings(action="ignore"), torch.no_grad():
+            log = script_export_log(logger.isEnabledFor(logging.DEBUG))
+            with warnings.catch_warnings(action="ignore"), torch.no_grad(), log:
                 torch.onnx.export(
                     copy,
                     tuple(arguments.values()),
@@ -60,6 +62,8 @@ def source_from_module(module: SavedModule, options: BuildOptions) -> Graph:
                     opset_version=_OPSET,
                     dynamo=False,
                 )
+        except ComputedScalarError as error:
+            raise BuildError(f"cannot export {str(module.path)!r}: {error}") from None
         except Exception as error:
             raise BuildError(
                 f"PyTorch cannot export {str(module.path)!r} to ONNX ({cause_of(error)}); export "

@@ -1,8 +1,12 @@
 """Loads a saved TorchScript module, and calls it with arrays by name."""
 
+import logging
 import warnings
 import zipfile
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from difflib import get_close_matches
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +17,14 @@ from ....plugins.compat import script_has_forward
 from ...batching.draw import Inputs
 from ...errors import BuildError, InvalidInputs
 from ...exact_arithmetic import exact_arithmetic
-from ...format.dtypes import BF16, FP32
+from ...format.dtypes import FP32
 from ...graph.conversions import TORCH_FROM_NUMPY, array_from_tensor, tensor_from_array
 from ...options import BuildOptions
 from ..samples import load_samples
 
 _NUMBERS = {"int": np.int64, "float": np.float64, "bool": np.bool_}
+
+logger = logging.getLogger("serrate")
 
 
 def is_torch_file(path: Path) -> bool:
@@ -73,8 +79,7 @@ class SavedModule:
                 f"--samples FILE.npz, written with numpy.savez(path, {names})"
             )
         self.samples = self._ordered(load_samples(options.samples))
-        if any(weight.dtype == torch.bfloat16 for weight in self._module.parameters()):
-            self._narrow_samples_if_needed()
+        self._convert_samples_if_needed()
         # The samples at other sizes, for the check.
         self.resized: list[Inputs] = []
 
@@ -99,23 +104,54 @@ class SavedModule:
         found = _named(result, "output")
         return {name + "_out" * (name in inputs): array_from_tensor(t).copy() for name, t in found}
 
-    def _narrow_samples_if_needed(self) -> None:
-        """An .npz file cannot hold bf16, so such an input is given as fp32."""
-        try:
-            self(self.samples)
-        except InvalidInputs:
-            wide = {name: values for name, values in self.samples.items() if values.dtype == FP32}
-            self.samples |= {name: values.astype(BF16) for name, values in wide.items()}
+    def _convert_samples_if_needed(self) -> None:
+        """A module does not record its inputs' types, so those that it runs on are kept.
+
+        Otherwise floats take the type of its weights, and integers become int64. NumPy's default
+        is float64, and an .npz file cannot hold bf16.
+        """
+        held = {weight.dtype for weight in self._module.state_dict().values()}
+        floats = [ours for ours, its in TORCH_FROM_NUMPY.items() if its in held and _is_float(ours)]
+        given, tried = self.samples, {}
+        tensors = {p.name for p in self._parameters if _kind(p) == "Tensor"} & given.keys()
+        for floating, integer in product((None, *(floats or [FP32])), (None, np.dtype(np.int64))):
+            types = {name: values.dtype for name, values in given.items()}
+            for name in tensors:
+                wanted = floating if _is_float(types[name]) else integer
+                if wanted is not None and types[name] != np.bool_:
+                    types[name] = wanted
+            tried.setdefault(tuple(types.values()), types)
+        for types in tried.values():
+            # If none runs, the last is kept, as its error is the least likely to be about a type.
+            self.samples = {name: given[name].astype(types[name], copy=False) for name in given}
+            with suppress(InvalidInputs):
+                if len(tried) > 1:
+                    self(self.samples)
+                return
 
     def _ordered(self, samples: Mapping[str, Any]) -> Inputs:
         known = [parameter.name for parameter in self._parameters]
         needed = [p.name for p in self._parameters if not p.has_default_value()]
-        if set(needed) - samples.keys() or samples.keys() - set(known):
+        extra, unset = sorted(samples.keys() - set(known)), set(known) - samples.keys()
+        # A misspelt name must not leave an argument at its default.
+        if unset.intersection(needed) or any(_alike(*pair) for pair in product(extra, unset)):
             raise BuildError(
                 f"the samples hold {sorted(samples)} but the module's forward takes {known}; "
                 "name each array after its argument"
             )
+        if extra:
+            logger.warning("the samples %s are left out, as forward takes only %s", extra, known)
         return {p.name: _sample(p, samples[p.name]) for p in self._parameters if p.name in samples}
+
+
+def _alike(key: str, argument: str) -> bool:
+    key, argument = key.lower(), argument.lower()
+    is_part = key in argument.split("_") or argument in key.split("_")
+    return is_part or bool(get_close_matches(key, [argument], cutoff=0.7))
+
+
+def _is_float(dtype: np.dtype) -> bool:
+    return TORCH_FROM_NUMPY[dtype].is_floating_point
 
 
 def _kind(parameter: Any) -> str:
@@ -125,8 +161,11 @@ def _kind(parameter: Any) -> str:
 def _sample(parameter: Any, value: Any) -> np.ndarray:
     kind = _kind(parameter)
     values = array_from_tensor(value.detach()) if torch.is_tensor(value) else np.asarray(value)
-    if kind in _NUMBERS and not values.ndim and np.can_cast(values.dtype, _NUMBERS[kind]):
-        return values.astype(_NUMBERS[kind])
+    if kind in _NUMBERS and not values.ndim and values.dtype.kind in "biuf":
+        with np.errstate(invalid="ignore"):
+            number = values.astype(_NUMBERS[kind])
+        if kind == "float" or number == values:
+            return number
     if kind != "Tensor" or values.dtype not in TORCH_FROM_NUMPY:
         raise BuildError(
             f"argument {parameter.name!r} is a {parameter.type} and its sample is {values.dtype} "

@@ -198,3 +198,28 @@ def test_a_torch_without_torchscript_names_one_that_has_it(tmp_path, monkeypatch
     monkeypatch.delattr(torch.jit, "script")
     with pytest.raises(BuildError, match=r"pip install torch==2\.13"):
         build_engine(path)
+
+
+class Lookup(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.project = nn.Linear(4, 3)
+
+    def forward(self, x: Tensor, ids: Tensor, repeats: int, mask: Tensor | None = None) -> Tensor:
+        picked = self.project(x) * nn.functional.one_hot(ids, 3) * repeats
+        return picked if mask is None else picked * mask
+
+
+def test_samples_in_other_types_and_with_extra_keys_give_the_clean_engine(tmp_path, caplog):
+    module, x, ids = Lookup(), floats(5, 4), torch.tensor([0, 2, 1, 1, 0])
+    samples = {"x": x.double().numpy(), "ids": ids.int().numpy(), "repeats": 2.0, "labels": ids}
+    engine = load_engine(build_engine(path := saved(module, tmp_path), samples=samples))
+    assert [info.dtype for info in engine.config.inputs] == ["float32", "int64", "int64"]
+    found = engine.run({"x": x, "ids": ids, "repeats": torch.tensor(3)})["output"]
+    torch.testing.assert_close(found, module(x, ids, 3))
+    assert "['labels'] are left out" in caplog.text
+    with pytest.raises(BuildError, match="'repeats' is a int and its sample is float64"):
+        build_engine(path, samples=samples | {"repeats": 2.5})
+    for name in ("maks", "attention_mask"):
+        with pytest.raises(BuildError, match="name each array after its argument"):
+            build_engine(path, samples=samples | {name: x})
