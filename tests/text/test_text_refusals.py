@@ -67,6 +67,8 @@ def test_a_tied_weight_is_lacking_only_if_no_copy_is_there(embedder, tmp_path):
         (lambda m: drop(m / "2_Dense", "bias"), "Dense.*linear.bias"),
         (lambda m: edit(m / "2_Dense/config.json", out_features=5), "mismatch for linear.weight"),
         (lambda m: (m / "2_Dense/model.safetensors").unlink(), "no 2_Dense/model.safetensors"),
+        (lambda m: edit(m / "1_Pooling/config.json", pooling_mode="avg"), "'1_Pooling'.*'avg'"),
+        (lambda m: edit(m / "tokenizer_config.json", model_max_length="32"), "length as '32'"),
         (lambda m: shutil.rmtree(m / "1_Pooling"), "no 1_Pooling/config.json"),
         (lambda m: (m / "model.safetensors").write_text("version 1"), "read model.safetensors"),
         (lambda m: (m / "tokenizer.json").write_text('{"a": 1,}'), "read tokenizer.json.*line 1"),

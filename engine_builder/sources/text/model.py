@@ -8,6 +8,7 @@ from typing import Any
 
 import sentence_transformers
 import torch
+from sentence_transformers.sentence_transformer import modules as st_modules
 from sentence_transformers.sentence_transformer.modules import Normalize, Pooling
 from torch import Tensor
 
@@ -70,12 +71,7 @@ def load_model(
                 "ONNX and build that file"
             ) from None
         refuse_damaged_weights(name, description.subfolders)
-        # The names of weights and fields come after the first line.
-        cause = " ".join(str(error).replace(copy or name, name).split())[:600]
-        raise BuildError(
-            f"cannot load {name!r}: {cause or type(error).__name__}; it must open in "
-            "sentence-transformers"
-        ) from error
+        raise _load_error(name, copy or name, description, error) from error
     if getattr(getattr(model, "tokenizer", None), "backend_tokenizer", None) is None:
         raise BuildError(
             f"{name!r} has no tokenizer that the tokenizers library can store; "
@@ -107,7 +103,28 @@ def load_model(
         )
     if model.tokenizer.pad_token is None:
         model.tokenizer.pad_token = model.tokenizer.eos_token
+    try:
+        model.preprocess(["a"])
+    except Exception as error:
+        raise BuildError(
+            f"{name!r} cannot tokenize a text ({first_line(error)}); mend its "
+            "tokenizer_config.json, or export the model to ONNX and build that file"
+        ) from error
     return model.eval()
+
+
+def _load_error(name: str, source: str, description: Description, error: Exception) -> BuildError:
+    """The library does not say which module failed, so each small one is loaded alone."""
+    part = repr(name)
+    for kind, subfolder in zip(description.modules[1:], description.subfolders[1:], strict=True):
+        try:
+            getattr(st_modules, kind).load(source, subfolder=subfolder)
+        except Exception as own:
+            part, error = f"the {kind} module in {subfolder!r} of {name!r}", own
+            break
+    # The names of weights and fields come after the first line.
+    cause = " ".join(str(error).replace(source, name).split())[:600] or type(error).__name__
+    return BuildError(f"cannot load {part}: {cause}; it must open in sentence-transformers")
 
 
 def text_config(name: str, model: Any, options: BuildOptions) -> TextConfig:

@@ -1,5 +1,6 @@
 """Reads a model's own description, and refuses what cannot be built before any of it is loaded."""
 
+import math
 import os
 import re
 from dataclasses import dataclass
@@ -25,6 +26,8 @@ class Description:
     subfolders: tuple[str, ...] = ("",)
     # The files whose `auto_map` is ignored.
     ignored_code: tuple[str, ...] = ()
+    # The class of each module in modules.json.
+    modules: tuple[str, ...] = ()
 
 
 def vet(model: str, pooling: str | None, ignore_auto_map: bool = False) -> Description:
@@ -56,9 +59,10 @@ def _vet(model: str, pooling: str | None, ignore_auto_map: bool) -> Description:
     if os.path.isdir(model) and not any(any(Path(model).rglob(name)) for name in _WEIGHTS):
         refuse_onnx_folder(model)
     coded = _vet_auto_map(model, config, subfolders[0], ignore_auto_map)
+    _vet_limit(model, "tokenizer_config.json", subfolders[0], "model_max_length")
     if modules:
-        # It holds the length limit, and the library passes over a file that it cannot get.
-        read_json(model, "sentence_bert_config.json", modules[0]["path"])
+        # The library would pass over this file if it could not get it.
+        _vet_limit(model, "sentence_bert_config.json", subfolders[0], "max_seq_length")
     own = (read_json(model, "config_sentence_transformers.json") if modules else None) or {}
     kind = own.get("model_type", "SentenceTransformer")
     if kind not in ("SentenceTransformer", "CrossEncoder"):
@@ -66,7 +70,7 @@ def _vet(model: str, pooling: str | None, ignore_auto_map: bool) -> Description:
             f"{model!r} is a {kind!r} but must be a SentenceTransformer or a CrossEncoder; "
             "export it to ONNX and build that file"
         )
-    architectures = config.get("architectures") or ()
+    architectures = config.get("architectures") or []
     classifies = any(name.endswith("ForSequenceClassification") for name in architectures)
     crosses = kind == "CrossEncoder" or (classifies and not modules and pooling is None)
     refuse_other_task(model, config, pools=not crosses)
@@ -76,7 +80,15 @@ def _vet(model: str, pooling: str | None, ignore_auto_map: bool) -> Description:
         raise BuildError(f"--pooling is {pooling!r} but {model!r} has its own; leave the flag out")
     if pooling is None and not crosses and "Pooling" not in names:
         raise _no_pooling_error(model, architectures)
-    return Description(crosses, bool(modules), subfolders, coded)
+    return Description(crosses, bool(modules), subfolders, coded, tuple(names))
+
+
+def _vet_limit(model: str, file: str, subfolder: str, key: str) -> None:
+    limit = (read_json(model, file, subfolder) or {}).get(key)
+    if limit is not None and (not isinstance(limit, int | float) or math.isnan(limit)):
+        raise BuildError(
+            f"{file} of {model!r} gives {key} as {limit!r} but it must be a number, such as 512"
+        )
 
 
 def _no_pooling_error(model: str, architectures: list[str]) -> BuildError:
