@@ -66,6 +66,8 @@ def _draw(
     else:
         low, end = {"bool": (0, 2), "uint8": (0, 256)}.get(info.dtype, (1, 4))
         values = random.integers(low, end, shape)
+    if padding and not rules:
+        values = np.where(_kept(shape, padded), values, padding.value)
     return np.asarray(values).astype(dtype)
 
 

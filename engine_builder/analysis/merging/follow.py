@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import sympy
 
-from ...format.dims import Dim, from_values, plain, symbols_in
+from ...format.dims import Dim, from_values, plain, symbol, symbols_in
 from ...format.markers import RUNTIME_DOMAIN
 from ...graph.control_flow import is_control
 from ...graph.ir import Graph, Node, Tensor
@@ -156,7 +156,8 @@ class Follower(ABC):
             raise Stop(f"computes with {self.what}", mixes=True)
         if any(tensor.shape is None for tensor in (*outputs, *(t for _, t in inputs))):
             raise Stop("has a shape that cannot be inferred")
-        if sized and not all(map(_is_sure, outputs)):
+        known = symbols_in(dim for _, tensor in inputs for dim in tensor.shape)
+        if sized and from_values(*map(symbol, symbols_in(outputs[0].shape) - known)):
             raise Stop("has a size that no formula gives")
         self.apply(node, [(index, tensor) for index, tensor in inputs if index not in sized])
 

@@ -4,6 +4,7 @@ It holds of every tensor that, cut to the request's own length, it is what the r
 A node may work along the length only where the added positions hold a value that it ignores.
 """
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -36,6 +37,7 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "Greater": operator.gt,
     "GreaterOrEqual": operator.ge,
     "Expand": float,
+    "IsNaN": math.isnan,
 }
 
 

@@ -139,7 +139,8 @@ def _evaluated(
     graph: Graph, tensors: Sequence[Tensor], masks: Sequence[Tensor], sizes: Sizes
 ) -> dict[str, _Runs]:
     made = [tensor for tensor in tensors if tensor.name not in names(masks)]
-    probe, runs = made and Probe(graph, made, masks), {tensor.name: [] for tensor in tensors}
+    probe = Probe(graph, made, masks) if made else None
+    runs: dict[str, _Runs] = {tensor.name: [] for tensor in tensors}
     rows, columns = shape_at(masks[0].shape, sizes) if masks else (1, 1)
     for pattern in mask_patterns((rows, columns), bool(masks)):
         values = {mask.name: pattern.astype(mask.dtype) for mask in masks}

@@ -37,6 +37,9 @@ _USUAL_PROBE, LONGEST_PROBE = 160, 4096
 # A term between these is neither rounding nor a mask.
 _FAINT, _STRONG = 1e-3, -MASKED
 
+# How to evaluate the terms, at which sizes, and at which positions if not at all of them.
+Trial = tuple[Evaluate, Sizes, np.ndarray | None]
+
 
 @dataclass
 class Scores:
@@ -112,8 +115,8 @@ class TermReader:
         def dense(sizes: Sizes, pattern: np.ndarray) -> np.ndarray:
             return probe(sizes, zeros | {t.name: pattern.astype(t.dtype) for t in leaves})[0]
 
-        trials = [(dense, self._sizes({batch: 3, length: n}), None) for n in (1, 13)]
-        trials.append((dense, self._sizes({batch: 1, length: size}), None))
+        shapes = [{batch: rows, length: n} for rows, n in ((3, 1), (3, 13), (1, size))]
+        trials: list[Trial] = [(dense, self._sizes(shape), None) for shape in shapes]
         if size < longest:
             trials.append(self._longest_trial(scores, cone, leaves, dense))
         candidates = [
@@ -142,7 +145,7 @@ class TermReader:
 
     def _longest_trial(
         self, scores: Scores, cone: list[Node], leaves: list[Tensor], dense: Evaluate
-    ) -> tuple[Evaluate, Sizes, np.ndarray | None]:
+    ) -> Trial:
         """Every distance at the longest length, or if that does not say it all, every pair."""
         batch, _, length, _ = scores.logits.shape
         least, longest = self._range(length)

@@ -202,8 +202,9 @@ WEIGHED = """g (float[b, 1, t, 4] x, {kind}[b, t] weight) => (float[b, 1, t, 4] 
 }}"""
 IN_THE_SCORES = """term = Log(w)  row = Unsqueeze(term, middle)  sum = Add(scores, row)
     p = Softmax(sum)  y = MatMul(p, x)"""
-AFTERWARDS = """kept = Greater(w, zero)  row = Unsqueeze(kept, middle)  seen = Where(row, scores, low)
-    p = Softmax(seen)  mixed = MatMul(p, x)  column = Unsqueeze(w, outer)  y = Mul(mixed, column)"""
+AFTERWARDS = """kept = Greater(w, zero)  row = Unsqueeze(kept, middle)
+    seen = Where(row, scores, low)  p = Softmax(seen)  mixed = MatMul(p, x)
+    column = Unsqueeze(w, outer)  y = Mul(mixed, column)"""
 
 
 @pytest.mark.parametrize("kind", ["float", "int64"])
