@@ -20,7 +20,7 @@ _KEY_VARIABLE = "SERRATE_API_KEY"
 
 def main(argv: Sequence[str] | None = None) -> int:
     turn_off_telemetry()
-    options = _parser().parse_args(argv)
+    options = _parser().parse_args(_with_hyphens(sys.argv[1:] if argv is None else argv))
     settings = _settings(options)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     try:
@@ -45,10 +45,17 @@ def setup_from_flags(argv: Sequence[str]) -> tuple[dict[str, Path], Settings]:
     parser = _parser()
     parser.exit_on_error = False
     try:
-        options = parser.parse_args(argv)
+        options = parser.parse_args(_with_hyphens(argv))
     except argparse.ArgumentError as error:
         raise ServeError(str(error)) from None
     return _folders_by_name(options.engines), _settings(options)
+
+
+def _with_hyphens(argv: Sequence[str]) -> list[str]:
+    """Reads `--max_body_size` as `--max-body-size`. Values and engines stay as they are."""
+    end = argv.index("--") if "--" in argv else len(argv)
+    flags = [re.sub(r"^--[\w-]+", lambda flag: flag[0].replace("_", "-"), a) for a in argv[:end]]
+    return [*flags, *argv[end:]]
 
 
 def _settings(options: argparse.Namespace) -> Settings:
@@ -70,7 +77,11 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     add("--port", type=_port, default=8000, help="0 takes a free port (default: %(default)s)")
-    add("--device", help="cpu, cuda or cuda:N (default: a GPU, if there is one the engine can use)")
+    add(
+        "--device",
+        type=str.lower,
+        help="cpu, cuda or cuda:N (default: a GPU, if there is one the engine can use)",
+    )
     add(
         "--max-body-size",
         type=_byte_count,
@@ -106,6 +117,11 @@ def _parser() -> argparse.ArgumentParser:
         "--allow-token-arrays",
         action="store_true",
         help="let /v1/embeddings take token ids, which must come from the model's own tokenizer",
+    )
+    add(
+        "--no-merging",
+        action="store_true",
+        help="run every request alone; one that is too large for a run is still cut",
     )
     return parser
 

@@ -18,7 +18,8 @@ from .core.settings import Settings
 from .http.app import create_app
 from .http.connection import DISCONNECTED
 
-_FLAGS = ("device", "max_body_size", "max_queue_size", "timeout", "allow_token_arrays")
+_SWITCHES = ("allow_token_arrays", "no_merging")
+_FLAGS = ("device", "max_body_size", "max_queue_size", "timeout", *_SWITCHES)
 _NO_RELOAD = "a reload would reach only one replica; deploy the application again with Ray Serve"
 
 
@@ -53,12 +54,11 @@ def _flags(args: Mapping[str, Any]) -> list[str]:
         raise ServeError(f"{unknown[0]!r} is not an argument; the arguments are {', '.join(known)}")
     if not (engines := args.get("engines")):
         raise ServeError("there is no engine to serve; give engines=FOLDER")
-    given = {name: str(args[name]) for name in _FLAGS if name in args}
-    arrays = given.pop("allow_token_arrays", "false").lower()
-    if arrays not in ("true", "false"):
-        raise ServeError(f"allow_token_arrays is {arrays!r} but must be true or false")
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in given.items()]
-    flags += ["--allow-token-arrays"] * (arrays == "true")
+    flags = [f"--{name}={args[name]}" for name in _FLAGS if name in args and name not in _SWITCHES]
+    for name in _SWITCHES:
+        if (value := str(args.get(name, False)).lower()) not in ("true", "false"):
+            raise ServeError(f"{name} is {value!r} but must be true or false")
+        flags += [f"--{name}"] * (value == "true")
     return [*flags, "--", *(engines.split(",") if isinstance(engines, str) else map(str, engines))]
 
 

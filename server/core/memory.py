@@ -1,12 +1,13 @@
-"""Bounds the memory that large requests hold together, from upload to reply."""
+"""Bounds the memory that large requests hold together, from upload until their reply is read."""
 
 from .errors import OverloadedError, TooLargeError
 
 # Up to this size a request is not counted, so large ones cannot crowd out small ones.
-_FREE_BYTES = 64 * 1024
+FREE_BYTES = 64 * 1024
 # One reply, and all requests together, may take these multiples of the largest body's size.
 _REPLY_BODIES, _TOTAL_BODIES = 4, 16
 _MIN_TOTAL_BYTES = 256 * 2**20
+_RAISE_LIMIT = "start the server with a larger --max-body-size"
 
 
 class MemoryBudget:
@@ -19,34 +20,48 @@ class MemoryBudget:
 
 
 class Reservation:
-    """One request's part of the budget, which `close` gives back."""
+    """One request's part of the budget, which `close` gives back. `size` is what it holds now."""
 
-    __slots__ = ("_budget", "_size")
+    __slots__ = ("_budget", "_counted", "size")
 
     def __init__(self, budget: MemoryBudget) -> None:
-        self._budget, self._size = budget, 0
+        self._budget, self._counted, self.size = budget, 0, 0
 
-    def grow_to(self, size: int) -> None:
-        if size <= _FREE_BYTES or size <= self._size:
-            return
-        budget = self._budget
-        if budget.taken + size - self._size > budget.total:
+    def resize(self, size: int) -> None:
+        budget, counted = self._budget, size if size > FREE_BYTES else 0
+        if counted > budget.total:
+            raise TooLargeError(
+                f"the request would take {size} bytes of memory but the limit is {budget.total}; "
+                f"send less in one request, or {_RAISE_LIMIT}"
+            )
+        if budget.taken + counted - self._counted > budget.total:
             raise OverloadedError(
                 f"the requests under way hold {budget.taken} bytes, and this one would take them "
                 f"past the limit of {budget.total}; try again later"
             )
-        budget.taken += size - self._size
-        self._size = size
+        budget.taken += counted - self._counted
+        self._counted, self.size = counted, size
 
-    def add_reply(self, size: int) -> None:
-        """Reserve room for the outputs of several runs, which no limit of the engine bounds."""
+    def add(self, size: int) -> None:
+        """A negative size gives memory back."""
+        self.resize(self.size + size)
+
+    def check_reply(self, size: int) -> None:
+        """Refuses a reply that has at least this size, if that is too much."""
         if size > self._budget.largest_reply:
             raise TooLargeError(
-                f"the request needs several runs, whose outputs would have {size} bytes, but the "
-                f"limit is {self._budget.largest_reply}; send fewer sequences in one request, or "
-                "start the server with a larger --max-body-size"
+                f"the reply would have at least {size} bytes but the limit is "
+                f"{self._budget.largest_reply}; send fewer sequences in one request, ask for "
+                f"fewer or binary outputs, or {_RAISE_LIMIT}"
             )
-        self.grow_to(self._size + size)
+
+    def hand_over(self, size: int) -> "Reservation":
+        """Gives back all but `size` bytes, which go to a reservation that outlives this one."""
+        self.close()
+        kept = Reservation(self._budget)
+        kept.resize(size)
+        return kept
 
     def close(self) -> None:
-        self._budget.taken -= self._size
+        self._budget.taken -= self._counted
+        self._counted = self.size = 0

@@ -1,19 +1,41 @@
-"""Keeps long work off the event loop, and short work on it."""
+"""Keeps long work from holding up the event loop, and short work on it."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 _Result = TypeVar("_Result")
 
 # A cost is the number of bytes that could be copied in the same time. Work up to this cost is too
 # short to be worth handing to another thread.
 _MAX_INLINE_COST = 2**20
-# This is the cost of parsing, writing or compressing one byte.
+# This is the cost of compressing one byte.
 CODEC_COST = 16
+# After a step this long, the loop gets as long again to finish the short requests that waited.
+_LONG_STEP_SECONDS = 0.02
+
+_turns: WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Lock] = WeakKeyDictionary()
 
 
 async def offload_if_slow(cost: int, function: Callable[..., _Result], *arguments: Any) -> _Result:
+    """For work that releases the GIL."""
     if cost <= _MAX_INLINE_COST:
         return function(*arguments)
     return await asyncio.to_thread(function, *arguments)
+
+
+async def in_turn(step: Callable[..., _Result], *arguments: Any) -> _Result:
+    """Runs one short step of work that holds the GIL, for which a thread would be no help.
+
+    All requests take turns, so the loop waits for one step however many are at work, and only one
+    step's temporary objects exist at a time.
+    """
+    async with _turns.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
+        start = time.perf_counter()
+        try:
+            return step(*arguments)
+        finally:
+            is_long = time.perf_counter() - start > _LONG_STEP_SECONDS
+            await asyncio.sleep(_LONG_STEP_SECONDS if is_long else 0)

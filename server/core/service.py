@@ -4,7 +4,8 @@ import asyncio
 import os
 import threading
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -17,9 +18,10 @@ from ...engine_builder.load import load_engine
 from ...engine_builder.runtime.engine import Engine
 from .batcher import Batcher, BatchExecutor, Result
 from .errors import DeviceLostError
-from .memory import Reservation
+from .memory import FREE_BYTES, Reservation
 from .metadata import signature_from_config
 from .offload import offload_if_slow
+from .output_sizes import OutputSizer, OutputSizes
 from .settings import Settings
 from .statistics import Statistics
 
@@ -40,7 +42,10 @@ class ModelService:
         self._engine, self.tokenizer = _load_consistently(folder, settings.device)
         self.config = self._engine.config
         self.signature = signature_from_config(name, self.config)
-        self._planner = Planner(self.config)
+        if settings.no_merging:
+            self.signature = replace(self.signature, merges_requests=False)
+        self._planner = Planner(self.config, merge=not settings.no_merging)
+        self._sizer = OutputSizer(self.config)
         on_gpu = self._engine.device.type == "cuda"
         # On a GPU, `run` lets the next caller in while it waits for its own results.
         executor = BatchExecutor(self._run, self._planner, 2 if on_gpu else 1)
@@ -54,15 +59,25 @@ class ModelService:
         # Admission counts here the requests that have acquired this service.
         self.in_flight = 0
 
-    async def infer(self, inputs: Arrays, memory: Reservation) -> Result:
-        """`inputs` has the model's names and types, and any number of sequences."""
-        size = sum(array.nbytes for array in inputs.values())
-        memory.grow_to(size)
+    async def infer(
+        self, inputs: Arrays, memory: Reservation, wanted: Mapping[str, bool] | None = None
+    ) -> Result:
+        """`inputs` has the model's names and types, and any number of sequences.
+
+        `wanted` has the outputs that the reply will hold, each with whether it goes as binary.
+        The inputs and all the outputs are added to `memory`.
+        """
+        size = sum([array.nbytes for array in inputs.values()])
+        memory.resize(held := memory.size + size)
         plan = await offload_if_slow(size, self._planner.plan, inputs)
-        memory.add_reply(plan.reply_bytes)
+        # The outputs of a request that is cut exist twice while they are joined.
+        _reserve(memory, held + plan.reply_bytes, self._sizer.expected(inputs), wanted)
         result, *more = results = await self._batcher.submit(plan.pieces)
         if more:
             result = await offload_if_slow(plan.reply_bytes, _concatenate, results)
+        if plan.reply_bytes or not self._sizer.is_exact:
+            found = {name: (array.size, array.dtype) for name, array in result.outputs.items()}
+            _reserve(memory, held, OutputSizes.of(found), wanted)
         if result.non_finite:
             self._statistics.record_non_finite(result.non_finite)
         return result
@@ -89,6 +104,14 @@ class ModelService:
             if isinstance(error, RuntimeError):
                 raise EngineError(f"the run failed: {first_line(error)}") from None
             raise
+
+
+def _reserve(
+    memory: Reservation, held: int, outputs: OutputSizes, wanted: Mapping[str, bool] | None
+) -> None:
+    if wanted and outputs.total_bytes > FREE_BYTES:
+        memory.check_reply(outputs.least_reply(wanted))
+    memory.resize(held + outputs.total_bytes)
 
 
 def sticky_cuda_error(device: torch.device) -> str | None:

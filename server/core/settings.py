@@ -11,3 +11,4 @@ class Settings:
     timeout: float
     api_key: str | None = field(repr=False)
     allow_token_arrays: bool = False
+    no_merging: bool = False

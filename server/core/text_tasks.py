@@ -42,6 +42,9 @@ class TextTask:
                 f"'dimensions' is {quoted(dimensions)} but this model's embeddings have "
                 f"{width}; ask for at most that"
             )
+        if isinstance(width, int):
+            # No encoding has fewer than 4 bytes for a value.
+            self._memory.check_reply(len(items) * (dimensions or width) * 4)
         if isinstance(items[0], str):
             rows = await self._tokenize(items, None)
         elif not allow_ids:
@@ -54,6 +57,7 @@ class TextTask:
         else:
             rows = await asyncio.to_thread(_rows_from_ids, self._tokenizer, items)
             self.tokens = sum(map(len, items))
+            self._memory.add(self.tokens * _TOKEN_BYTES)
         vectors = await self._run(rows)
         if dimensions is not None and dimensions < vectors.shape[1]:
             vectors = np.ascontiguousarray(vectors[:, :dimensions])
@@ -76,17 +80,19 @@ class TextTask:
             cost = (sum(map(len, chunk)) + len(texts) * (len(query or "") + 16)) * _CHARACTER_COST
             arguments = chunk, query, self._prompt_name, self._truncate, start
             new_rows = await offload_if_slow(cost, self._tokenizer.rows, *arguments)
-            self.tokens += sum(len(row.ids) for row in new_rows)
-            self._memory.grow_to(self.tokens * _TOKEN_BYTES)
+            self.tokens += (tokens := sum(len(row.ids) for row in new_rows))
+            self._memory.add(tokens * _TOKEN_BYTES)
             rows += new_rows
         return rows
 
     async def _run(self, rows: list[Row]) -> np.ndarray:
         output, order, parts = OUTPUTS[self._tokenizer.text.task], [], []
         for indices, inputs in self._tokenizer.runs(rows):
+            held = self._memory.size
             parts.append((await self._service.infer(inputs, self._memory)).outputs[output])
             order += indices
-            self._memory.grow_to(len(order) * parts[0][0].nbytes)
+            # The inputs are gone, and the output is copied twice below.
+            self._memory.resize(held + 3 * parts[-1].nbytes)
         results = np.concatenate(parts)[np.argsort(order)]
         if not (finite := np.isfinite(results).all(1)).all():
             raise EngineError(
@@ -105,7 +111,7 @@ def _rows_from_ids(tokenizer: TextTokenizer, arrays: list[list[Any]]) -> list[Ro
                 "an array is never truncated, so send that many"
             )
         for value in ids:
-            if type(value) is not int or not 0 <= value < end:
+            if type(value) not in (int, float) or not 0 <= value < end or value % 1:
                 raise RequestError(
                     f"token array {index} holds {quoted(value)} but an id is a whole number from "
                     f"0 to {end - 1}; use this model's tokenizer"

@@ -1,25 +1,27 @@
 """Reads an HTTP body within a limit, and handles gzip and deflate in both directions."""
 
-import asyncio
 import re
 import zlib
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
 
-import orjson
 from starlette.types import Receive
 
 from ..core.admission import Admission
 from ..core.errors import DisconnectedError, EncodingError, RequestError, TooLargeError, quoted
+from ..core.memory import FREE_BYTES, Reservation
+from ..core.offload import in_turn
 
 # zlib's `wbits` argument selects the format.
 _WBITS = {"gzip": 31, "deflate": 15}
 # By default tritonclient refuses a compressed reply that expands past this.
 _MAX_COMPRESSED_REPLY = 32 * 2**20
+_INFLATE_BYTES = 2**19
 _ACCEPTED = re.compile(r"\s*(gzip|deflate)\s*(?:;\s*q=(\d(?:\.\d*)?)\s*)?")
 
 
-async def read_body(admission: Admission, receive: Receive, headers: Mapping[str, str]) -> bytes:
+async def read_body(
+    admission: Admission, receive: Receive, headers: Mapping[str, str]
+) -> bytes | bytearray:
     """The decompressed body. Reading stops as soon as the body is known to be too long."""
     given = headers.get("content-encoding", "")
     if (encoding := given.strip().lower()) not in ("", "identity", "gzip", "deflate"):
@@ -29,46 +31,52 @@ async def read_body(admission: Admission, receive: Receive, headers: Mapping[str
     length, limit = headers.get("content-length", ""), admission.settings.max_body_size
     if length.isdecimal() and float(length) > limit:
         raise _too_large(f"has {length.lstrip('0')} bytes", limit)
-    chunks, size = [], 0
+    inflater = _Inflater(encoding, limit, admission.memory) if encoding in _WBITS else None
+    body, size = bytearray(), 0
     while not admission.uploaded:
         if (message := await receive())["type"] != "http.request":
             raise DisconnectedError("the client left during its upload")
-        chunks.append(message.get("body", b""))
-        size += len(chunks[-1])
-        if size > limit:
+        chunk = message.get("body", b"")
+        if (size := size + len(chunk)) > limit:
             raise _too_large(f"has at least {size} bytes", limit)
-        admission.memory.grow_to(size)
         admission.uploaded = not message.get("more_body")
-    body = b"".join(chunks)
-    if encoding in _WBITS:
-        del chunks
-        # A short body can expand a thousandfold, so its length says little about the work.
-        body = await asyncio.to_thread(_decompress, body, encoding, limit)
-        admission.memory.grow_to(len(body))
+        if inflater is not None:
+            await inflater.extend(body, chunk, admission.uploaded)
+            continue
+        admission.memory.resize(size)
+        if admission.uploaded and not body:
+            return chunk
+        body += chunk
     return body
 
 
-def json_object(body: bytes) -> dict[str, Any]:
-    try:
-        document = orjson.loads(body)
-    except orjson.JSONDecodeError as error:
-        raise RequestError(f"the body is not valid JSON: {error}") from None
-    if not isinstance(document, dict):
-        raise RequestError(f"the body is {quoted(body[:200])} but must be a JSON object")
-    return document
+class _Inflater:
+    """A short body can expand a thousandfold, so it is counted step by step as it does."""
 
+    def __init__(self, encoding: str, limit: int, memory: Reservation) -> None:
+        self._encoding, self._limit, self._memory = encoding, limit, memory
+        self._stream = zlib.decompressobj(_WBITS[encoding])
 
-def _decompress(body: bytes, encoding: str, limit: int) -> bytes:
-    stream = zlib.decompressobj(_WBITS[encoding])
-    try:
-        plain = stream.decompress(body, limit + 1)
-    except zlib.error as error:
-        raise RequestError(f"the body is not valid {encoding} data ({error})") from None
-    if len(plain) > limit:
-        raise _too_large(f"expands to at least {len(plain)} bytes", limit)
-    if not stream.eof or stream.unused_data:
-        raise RequestError(f"the body must be exactly one complete {encoding} stream")
-    return plain
+    async def extend(self, body: bytearray, packed: bytes, is_last: bool) -> None:
+        stream = self._stream
+        # A small body need not wait for its turn.
+        filled = self._step(body, packed, FREE_BYTES)
+        while filled and not stream.eof:
+            filled = await in_turn(self._step, body, stream.unconsumed_tail, _INFLATE_BYTES)
+        if stream.unused_data or (is_last and not stream.eof):
+            raise RequestError(f"the body must be exactly one complete {self._encoding} stream")
+
+    def _step(self, body: bytearray, packed: bytes, most: int) -> bool:
+        """Returns whether there may be more."""
+        try:
+            plain = self._stream.decompress(packed, most)
+        except zlib.error as error:
+            raise RequestError(f"the body is not valid {self._encoding} data ({error})") from None
+        if (size := len(body) + len(plain)) > self._limit:
+            raise _too_large(f"expands to at least {size} bytes", self._limit)
+        self._memory.resize(size)
+        body += plain
+        return len(plain) == most
 
 
 def reply_encoding(accept_encoding: str, size: int) -> str | None:
@@ -80,9 +88,10 @@ def reply_encoding(accept_encoding: str, size: int) -> str | None:
     return max((name for name in weights if weights[name]), key=weights.__getitem__, default=None)
 
 
-def compress(body: bytes, encoding: str) -> bytes:
+def compress(chunks: Iterable[bytes | memoryview], encoding: str) -> list[bytes | memoryview]:
     # Level 1 is the fastest, which matters as many HTTP libraries ask for compression by default.
-    return zlib.compress(body, 1, _WBITS[encoding])
+    stream = zlib.compressobj(1, wbits=_WBITS[encoding])
+    return [*map(stream.compress, chunks), stream.flush()]
 
 
 def _too_large(what: str, limit: int) -> TooLargeError:

@@ -18,6 +18,9 @@ from uvicorn.protocols.http.httptools_impl import (
 
 # Under this key a request's scope has a future that is done when its connection has closed.
 DISCONNECTED = "serrate.disconnected"
+# Under this one it has a function that starts a timer, which closes the connection if it runs out.
+# A reply in many writes needs it, as a client could take each of them just in time.
+START_REPLY_TIMER = "serrate.start_reply_timer"
 
 _MAX_HEADER_BYTES = 64 * 1024
 # The connection waits this much longer, so that the application can answer a slow upload first.
@@ -67,7 +70,8 @@ class Connection(HttpToolsProtocol):
         self._complete = False
         self._stop_read_timer()
         super().on_message_begin()
-        cast(dict[str, Any], self.scope)[DISCONNECTED] = self._disconnected
+        scope = cast(dict[str, Any], self.scope)
+        scope[DISCONNECTED], scope[START_REPLY_TIMER] = self._disconnected, self._abort_later
 
     def on_headers_complete(self) -> None:
         self._in_headers, self._header_bytes = False, 0

@@ -1,7 +1,9 @@
 """The Open Inference Protocol's routes, with Triton's statistics and repository, and metrics."""
 
+from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
 
+import numpy as np
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import PlainTextResponse
 from prometheus_client.exposition import choose_encoder
@@ -12,15 +14,17 @@ from ...engine_builder.errors import SerrateError
 from ..core import metadata
 from ..core.admission import Admission
 from ..core.errors import RequestError, quoted
+from ..core.memory import FREE_BYTES, Reservation
 from ..core.offload import CODEC_COST, offload_if_slow
 from ..core.repository import Repository
-from .bodies import compress, json_object, read_body, reply_encoding
+from .bodies import compress, read_body, reply_encoding
 from .connection import DISCONNECTED
+from .json_body import json_object, read_json
 from .openapi import MODEL_PATHS
-from .protocol import JSON_LENGTH_HEADER, RequestDecoder, body_from_outputs
+from .protocol import JSON_LENGTH_HEADER, RequestDecoder, body_from_outputs, chunks_from_outputs
+from .replies import Chunk, Headers, LargeReply
 from .statuses import error_reply, status_of
 
-_BodyAndHeaders = tuple[bytes, list[tuple[bytes, bytes]]]
 _JSON_LENGTH = JSON_LENGTH_HEADER.lower()
 
 
@@ -47,13 +51,17 @@ class InferRoute:
             return
         try:
             async with Admission(self._repository, scope[DISCONNECTED], status_of) as admission:
-                body, headers = await self._infer(admission, name, scope, receive)
+                reply = await self._infer(admission, name, scope, receive)
         except Exception as error:
             reply = await error_reply(Request(scope), error)
             await reply(scope, receive, send)
             if not isinstance(error, SerrateError):
                 raise
             return
+        if isinstance(reply, LargeReply):
+            await reply(scope, receive, send)
+            return
+        body, headers = reply
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         await send({"type": "http.response.body", "body": body})
 
@@ -63,7 +71,7 @@ class InferRoute:
 
     async def _infer(
         self, admission: Admission, name: str, scope: Scope, receive: Receive
-    ) -> _BodyAndHeaders:
+    ) -> tuple[bytes, Headers] | LargeReply:
         # Under overload this refuses the request before any time is spent on its body.
         admission.select(name)
         headers = {key.decode("latin-1"): v.decode("latin-1") for key, v in scope["headers"]}
@@ -74,37 +82,59 @@ class InferRoute:
         # A reload may change the model's inputs, so it starts a new cache.
         if decoder is None or decoder.signature is not service.signature:
             decoder = self._decoders[name] = RequestDecoder(service.signature)
-        json_length = headers.get(_JSON_LENGTH)
-        # A length of at most five digits means that the body has little JSON to parse.
-        mostly_binary = json_length is not None and len(json_length) <= 5
-        cost = len(body) * (1 if mostly_binary else CODEC_COST)
-        request = await offload_if_slow(cost, decoder.decode, body, json_length)
+        memory = admission.memory
+        request = await decoder.decode(body, headers.get(_JSON_LENGTH), memory)
         del body
+        # Of the body, only the id and the tensors are left. The service counts the tensors.
+        memory.resize(4 * len(request.id) if request.id else 0)
 
         if request.timeout is not None:
             admission.shorten_deadline(request.timeout)
-        result = await service.infer(request.inputs, admission.memory)
+        outputs, non_finite = await service.infer(request.inputs, memory, request.outputs)
         admission.lift_deadline()
 
-        cost = sum(
-            result.outputs[output].nbytes * (1 if binary else CODEC_COST)
-            for output, binary in request.outputs.items()
-        )
-        reply = await offload_if_slow(cost, body_from_outputs, service.signature, request, *result)
-        return await _encode(*reply, headers.get("accept-encoding", ""))
+        accepted = headers.get("accept-encoding", "")
+        if memory.size > FREE_BYTES:
+            # A share of a merged run's output would keep all of it alive until the reply is read.
+            outputs = await offload_if_slow(memory.size, _own_arrays, outputs, request.outputs)
+            reply = service.signature, request, outputs, non_finite
+            chunks, json_length = await chunks_from_outputs(*reply, memory)
+            return await _large_reply(chunks, _reply_headers(json_length), accepted, memory)
+        body, json_length = body_from_outputs(service.signature, request, outputs, non_finite)
+        reply_headers = _reply_headers(json_length)
+        if (size := len(body)) > FREE_BYTES:
+            return await _large_reply([body], reply_headers, accepted, memory)
+        if encoding := reply_encoding(accepted, size):
+            body = b"".join(compress([body], encoding))
+            reply_headers.append((b"content-encoding", encoding.encode()))
+        return body, [*reply_headers, (b"content-length", b"%d" % len(body))]
 
 
-async def _encode(body: bytes, json_length: int | None, accept_encoding: str) -> _BodyAndHeaders:
-    headers = [(b"content-type", b"application/json")]
-    if json_length is not None:
-        headers = [
-            (b"content-type", b"application/octet-stream"),
-            (_JSON_LENGTH.encode(), b"%d" % json_length),
-        ]
-    if encoding := reply_encoding(accept_encoding, len(body)):
-        body = await offload_if_slow(len(body) * CODEC_COST, compress, body, encoding)
+def _own_arrays(arrays: Mapping[str, np.ndarray], names: Iterable[str]) -> dict[str, np.ndarray]:
+    def is_whole(array: np.ndarray) -> bool:
+        return array.flags.c_contiguous and getattr(array.base, "nbytes", 0) <= array.nbytes
+
+    return {name: arrays[name] if is_whole(arrays[name]) else arrays[name].copy() for name in names}
+
+
+def _reply_headers(json_length: int | None) -> Headers:
+    if json_length is None:
+        return [(b"content-type", b"application/json")]
+    return [
+        (b"content-type", b"application/octet-stream"),
+        (_JSON_LENGTH.encode(), b"%d" % json_length),
+    ]
+
+
+async def _large_reply(
+    chunks: list[Chunk], headers: Headers, accept_encoding: str, memory: Reservation
+) -> LargeReply:
+    memory.check_reply(size := sum(map(len, chunks)))
+    if encoding := reply_encoding(accept_encoding, size):
+        memory.add(size)
+        chunks = await offload_if_slow(size * CODEC_COST, compress, chunks, encoding)
         headers.append((b"content-encoding", encoding.encode()))
-    return body, [*headers, (b"content-length", b"%d" % len(body))]
+    return LargeReply(chunks, headers, memory)
 
 
 def add_management_routes(app: FastAPI, repository: Repository) -> None:
@@ -168,7 +198,8 @@ def _add_repository_routes(app: FastAPI, repository: Repository) -> None:
         async with Admission(repository, request.scope[DISCONNECTED], status_of) as admission:
             # These bodies are never decompressed, so only the length is passed on.
             length = {"content-length": request.headers.get("content-length", "")}
-            return json_object(await read_body(admission, request.receive, length) or b"{}")
+            body = await read_body(admission, request.receive, length) or b"{}"
+            return await read_json(body, admission.memory, json_object)
 
     @app.post("/v2/repository/index")
     async def repository_index(request: Request) -> list[dict[str, Any]]:

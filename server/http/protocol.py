@@ -1,15 +1,19 @@
 """The bodies of inference requests and replies: JSON, then any binary tensors in listed order."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import orjson
 
 from ..core.errors import RequestError, quoted
-from ..core.metadata import MODEL_VERSION, Signature, TensorSpec
+from ..core.memory import Reservation
+from ..core.metadata import DATATYPES, MODEL_VERSION, Signature, TensorSpec
+from ..core.offload import in_turn, offload_if_slow
+from .json_body import SMALL_JSON_BYTES, Text, as_integer, parse_json, read_json
+from .json_tensors import ListText, cut_lists, read_list
+from .replies import LONG_LIST, STEP_VALUES, Chunk, encode_json, json_bytes
 from .tensors import DTYPES, array_from_bytes, array_from_json, bytes_from_array, json_from_array
 
 # This header gives the JSON's length in bytes, before compression, in both directions.
@@ -22,6 +26,9 @@ _OUTPUT_FIELDS = ("name", "parameters")
 # Other parameters are hints. Ignoring one of these would change what the answer means.
 _UNSUPPORTED = ("classification", "shared_memory_region", "sequence_id")
 _KINDS = {dict: "an object", list: "a list", str: "a string", bool: "true or false"}
+_FRAMING_ADVICE = (
+    f"; if binary tensors follow the JSON, give its length in the {JSON_LENGTH_HEADER} header"
+)
 _MAX_CACHED_REQUESTS, _MAX_CACHED_JSON_BYTES = 4096, 2048
 
 _Places = list[tuple[TensorSpec, list[int], slice]]
@@ -49,18 +56,37 @@ class RequestDecoder:
         # its place in the body, then the request's outputs and timeout.
         self._cache: dict[tuple[bytes, int], tuple[_Places, dict[str, bool], float | None]] = {}
 
-    def decode(self, body: bytes, json_length: str | None) -> InferRequest:
+    async def decode(
+        self, body: Text, json_length: str | None, memory: Reservation
+    ) -> InferRequest:
         """`json_length` is the header's text. The engine checks sizes and values later."""
+        size = len(body)
+        split = size if json_length is None else _json_end(json_length, size)
+        if size <= SMALL_JSON_BYTES:
+            return self._decode(body, split)
+        # Binary tensors are copied out of the body.
+        memory.add(size - split)
+        if split <= SMALL_JSON_BYTES:
+            return await offload_if_slow(size, self._decode, body, split)
+        text, lists = await in_turn(cut_lists, body, split, len(self.signature.inputs))
+        memory.add(len(text))
+        document = await read_json(text, memory, _parse_document)
+        arguments = self.signature, document, memoryview(body)[split:], lists
+        request = await offload_if_slow(size - split, _request, *arguments)
+        for name, unread in request.inputs.items():
+            if isinstance(unread, tuple):
+                request.inputs[name] = await read_list(name, *unread, memory)
+        return request
+
+    def _decode(self, body: Text, split: int) -> InferRequest:
         view = memoryview(body)
-        if json_length is None:
-            return _parse_request(self.signature, view, len(body))
-        if (split := _json_end(json_length, len(body))) == 0:
+        if split == 0 and body:
             return _raw_request(self.signature, view)
-        if split > _MAX_CACHED_JSON_BYTES:
-            return _parse_request(self.signature, view, split)
-        key = body[:split], len(body)
+        if split > _MAX_CACHED_JSON_BYTES or split == len(body):
+            return _request(self.signature, _parse_document(body[:split]), view[split:], {})
+        key = bytes(view[:split]), len(body)
         if (cached := self._cache.get(key)) is None:
-            request = _parse_request(self.signature, view, split)
+            request = _request(self.signature, _parse_document(key[0]), view[split:], {})
             self._remember(key, request)
             return request
         places, outputs, timeout = cached
@@ -82,19 +108,19 @@ class RequestDecoder:
             self._cache[key] = places, request.outputs, request.timeout
 
 
-def _parse_request(signature: Signature, view: memoryview, split: int) -> InferRequest:
-    try:
-        document = orjson.loads(view[:split])
-    except orjson.JSONDecodeError as error:
-        raise RequestError(
-            f"the request is not valid JSON ({error}); if binary tensors follow the JSON, "
-            f"give its length in the {JSON_LENGTH_HEADER} header"
-        ) from None
+def _parse_document(text: Text) -> Any:
+    return parse_json(text, _FRAMING_ADVICE)
+
+
+def _request(
+    signature: Signature, document: Any, tail: memoryview, lists: Mapping[str, ListText]
+) -> InferRequest:
+    """`tail` has the binary tensors, and `lists` the data that was cut out of the document."""
     _require_object(document, "the request", _REQUEST_FIELDS)
     parameters = _parameters(document, "the request")
     binary = bool(_field(parameters, "binary_data_output", bool, "the request"))
     return InferRequest(
-        _inputs(signature, _field(document, "inputs", list, "the request") or [], view[split:]),
+        _inputs(signature, _field(document, "inputs", list, "the request") or [], tail, lists),
         _outputs(signature, _field(document, "outputs", list, "the request") or [], binary),
         _field(document, "id", str, "the request"),
         _timeout(parameters.get("timeout")),
@@ -107,7 +133,39 @@ def body_from_outputs(
     arrays: Mapping[str, np.ndarray],
     non_finite: Mapping[str, int],
 ) -> tuple[bytes, int | None]:
-    """The reply, and the length of its JSON if any tensor is binary."""
+    """A small reply, and the length of its JSON if any tensor is binary."""
+    document, blobs = _reply(signature, request, arrays, non_finite, json_from_array)
+    text = json_bytes(document)
+    return (b"".join([text, *blobs]), len(text)) if blobs else (text, None)
+
+
+async def chunks_from_outputs(
+    signature: Signature,
+    request: InferRequest,
+    arrays: Mapping[str, np.ndarray],
+    non_finite: Mapping[str, int],
+    memory: Reservation,
+) -> tuple[list[Chunk], int | None]:
+    """The same for a large reply. Binary tensors are not copied."""
+    document, blobs = _reply(signature, request, arrays, non_finite, lambda array: LONG_LIST)
+    lists = [_json_steps(arrays[name]) for name, binary in request.outputs.items() if not binary]
+    chunks = await encode_json(document, lists, memory)
+    return [*chunks, *blobs], sum(map(len, chunks)) if blobs else None
+
+
+def _json_steps(array: np.ndarray) -> Iterator[Any]:
+    flat = array.reshape(-1)
+    for start in range(0, flat.size, STEP_VALUES):
+        yield json_from_array(flat[start : start + STEP_VALUES])
+
+
+def _reply(
+    signature: Signature,
+    request: InferRequest,
+    arrays: Mapping[str, np.ndarray],
+    non_finite: Mapping[str, int],
+    data_of: Callable[[np.ndarray], Any],
+) -> tuple[dict[str, Any], list[memoryview]]:
     entries, blobs = [], []
     for name, binary in request.outputs.items():
         array, datatype = arrays[name], signature.outputs[name].datatype
@@ -116,15 +174,14 @@ def body_from_outputs(
             blobs.append(bytes_from_array(array))
             entry["parameters"] = {"binary_data_size": array.nbytes}
         else:
-            entry["data"] = json_from_array(array)
+            entry["data"] = data_of(array)
         if name in non_finite:
             entry.setdefault("parameters", {})["non_finite_count"] = non_finite[name]
         entries.append(entry)
     document = {"model_name": signature.name, "model_version": MODEL_VERSION, "outputs": entries}
     if request.id is not None:
         document["id"] = request.id
-    text = orjson.dumps(document, option=orjson.OPT_SERIALIZE_NUMPY)
-    return (b"".join([text, *blobs]), len(text)) if blobs else (text, None)
+    return document, blobs
 
 
 def _json_end(text: str, body_length: int) -> int:
@@ -139,7 +196,7 @@ def _json_end(text: str, body_length: int) -> int:
 def _timeout(microseconds: object) -> float | None:
     if microseconds is None:
         return None
-    if type(microseconds) is not int or microseconds < 0:
+    if type(microseconds := as_integer(microseconds)) is not int or microseconds < 0:
         raise RequestError(
             f"timeout of the request is {quoted(microseconds)} but must be a whole number of "
             "microseconds, or 0 for the server's own limit"
@@ -147,24 +204,29 @@ def _timeout(microseconds: object) -> float | None:
     return microseconds / 1e6 or None
 
 
-def _inputs(signature: Signature, entries: list[Any], binary: memoryview) -> dict[str, np.ndarray]:
-    arrays: dict[str, np.ndarray] = {}
+def _inputs(
+    signature: Signature, entries: list[Any], binary: memoryview, lists: Mapping[str, ListText]
+) -> dict[str, Any]:
+    """Each input's array, or, if its data is in `lists`, the arguments with which to read it."""
+    arrays: dict[str, Any] = {}
     for entry in entries:
         spec = _spec_of_entry(entry, "input", _INPUT_FIELDS, signature.inputs, arrays)
         owner = f"input {spec.name!r}"
-        if entry.get("datatype") != spec.datatype:
+        if (datatype := entry.get("datatype")) != spec.datatype and not _names(datatype, spec):
             raise RequestError(
-                f"{owner} has the datatype {quoted(entry.get('datatype'))} "
-                f"but the model takes {spec.datatype}"
+                f"{owner} has the datatype {quoted(datatype)} but the model takes {spec.datatype}"
             )
         shape = _shape(entry.get("shape"), spec)
         data, size = entry.get("data"), _parameters(entry, owner).get("binary_data_size")
         if (data is None) == (size is None):
             raise RequestError(f"{owner} needs exactly one of data and parameters.binary_data_size")
+        if type(data) is str and data in lists:
+            arrays[spec.name] = spec.datatype, shape, lists[data]
+            continue
         if size is None:
             arrays[spec.name] = array_from_json(spec.name, spec.datatype, shape, data)
             continue
-        if type(size) is not int or not 0 <= size <= len(binary):
+        if type(size := as_integer(size)) is not int or not 0 <= size <= len(binary):
             raise RequestError(
                 f"{owner} has the binary_data_size {quoted(size)} but {len(binary)} bytes are left "
                 f"in the body; check it and the {JSON_LENGTH_HEADER} header"
@@ -181,6 +243,12 @@ def _inputs(signature: Signature, entries: list[Any], binary: memoryview) -> dic
             f"the body ends with {len(binary)} bytes that no input's binary_data_size accounts for"
         )
     return arrays
+
+
+def _names(datatype: object, spec: TensorSpec) -> bool:
+    """Whether it is the protocol's name for the tensor's type, or NumPy's, in any letter case."""
+    text = datatype[:16] if isinstance(datatype, str) else ""
+    return DATATYPES.get(text.lower(), text.upper()) == spec.datatype
 
 
 def _outputs(signature: Signature, entries: list[Any], binary: bool) -> dict[str, bool]:
@@ -238,6 +306,8 @@ def _shape(shape: object, spec: TensorSpec) -> list[int]:
                 break
         else:
             return shape
+        if all(type(size) is int and size >= 0 for size in map(as_integer, shape)):
+            return list(map(int, shape))
     raise RequestError(
         f"input {spec.name!r} has the shape {quoted(shape)} but needs {len(spec.shape)} "
         f"sizes, none negative; the model takes {spec.shape}, where -1 is a size that varies"

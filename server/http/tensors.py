@@ -9,6 +9,7 @@ import numpy as np
 
 from ..core.errors import RequestError, quoted
 from ..core.metadata import DATATYPES
+from .json_body import as_integer
 
 DTYPES: dict[str, np.dtype] = {
     datatype: np.dtype(ml_dtypes.bfloat16 if datatype == "BF16" else name)
@@ -40,11 +41,14 @@ def bytes_from_array(array: np.ndarray) -> memoryview:
 
 
 def array_from_json(name: str, datatype: str, shape: list[int], data: object) -> np.ndarray:
-    """Reads a flat or nested list. Floats are rounded to the type; nothing else is converted."""
-    values = _flattened(name, shape, data)
+    """Reads a flat or nested list. Floats are rounded to the type; no other value changes."""
+    return _reshaped(name, array_from_values(name, datatype, _flattened(name, shape, data)), shape)
+
+
+def array_from_values(name: str, datatype: str, values: list[Any]) -> np.ndarray:
     kind = DTYPES[datatype].kind
     read = _booleans if kind == "b" else _integers if kind in "iu" else _floats
-    return _reshaped(name, read(name, datatype, values), shape)
+    return read(name, datatype, values)
 
 
 def json_from_array(array: np.ndarray) -> np.ndarray | list[Any]:
@@ -70,18 +74,25 @@ def _flattened(name: str, shape: list[int], data: object) -> list[Any]:
         rows = [data]
         for axis, size in enumerate(shape):
             if any(type(row) is not list or len(row) != size for row in rows):
-                raise RequestError(
-                    f"input {name!r} has nested data that does not follow its shape "
-                    f"{quoted(shape)}: every list along axis {axis} needs {size} items"
-                )
+                raise wrong_nesting(name, shape, axis)
             rows = list(chain.from_iterable(rows))
         return rows
-    if len(data) != math.prod(shape):
-        raise RequestError(
-            f"input {name!r} has {len(data)} values but shape {quoted(shape)} "
-            f"needs {math.prod(shape)}"
-        )
+    check_count(name, shape, len(data))
     return data
+
+
+def wrong_nesting(name: str, shape: list[int], axis: int) -> RequestError:
+    return RequestError(
+        f"input {name!r} has nested data that does not follow its shape {quoted(shape)}: "
+        f"every list along axis {axis} needs {shape[axis]} items"
+    )
+
+
+def check_count(name: str, shape: list[int], count: int) -> None:
+    if count != math.prod(shape):
+        raise RequestError(
+            f"input {name!r} has {count} values but shape {quoted(shape)} needs {math.prod(shape)}"
+        )
 
 
 def _booleans(name: str, datatype: str, values: list[Any]) -> np.ndarray:
@@ -92,7 +103,10 @@ def _booleans(name: str, datatype: str, values: list[Any]) -> np.ndarray:
 
 def _integers(name: str, datatype: str, values: list[Any]) -> np.ndarray:
     # NumPy would quietly convert 1.5, true and "1", but does refuse an integer out of range.
-    if set(map(type, values)) <= {int}:
+    if float in (types := set(map(type, values))):
+        values = list(map(as_integer, values))
+        types = set(map(type, values))
+    if types <= {int}:
         try:
             return np.array(values, DTYPES[datatype])
         except OverflowError:

@@ -2,26 +2,31 @@
 
 import base64
 import time
+from collections.abc import Callable
+from functools import partial
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-import orjson
 from fastapi import FastAPI, Request, Response
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from ..core.admission import Admission
 from ..core.errors import RequestError, quoted
-from ..core.offload import CODEC_COST, offload_if_slow
+from ..core.memory import FREE_BYTES, Reservation
 from ..core.repository import TEXT_TASKS, Repository
 from ..core.text_tasks import TextTask
-from .bodies import json_object, read_body
+from .bodies import read_body
 from .connection import DISCONNECTED
+from .json_body import Text, as_integer, json_object, read_json
 from .openapi import OPENAI_ERROR_RESPONSES, request_body
+from .replies import LONG_LIST, STEP_VALUES, LargeReply, encode_json, json_bytes
 from .statuses import OPENAI_ERRORS, status_of
 
 # OpenAI's API has the same limit.
 _MAX_TEXTS = 2048
 
 _Texts = Annotated[list[str], Field(min_length=1, max_length=_MAX_TEXTS, fail_fast=True)]
+_Count = Annotated[int, Field(ge=1), BeforeValidator(as_integer)]
+_ANY_CASE = BeforeValidator(lambda value: value[:64].lower() if type(value) is str else value)
 
 
 class TextRequest(BaseModel):
@@ -37,13 +42,13 @@ class EmbeddingsRequest(TextRequest):
     task = "embed"
     # With a union of types, pydantic would report an error once for each of them.
     input: Any = Field(description="A text or a list of texts.", examples=["Hello"])
-    encoding_format: Literal["float", "base64"] | None = None
-    dimensions: int | None = Field(None, ge=1)
+    encoding_format: Annotated[Literal["float", "base64"], _ANY_CASE] | None = None
+    dimensions: _Count | None = None
     user: str | None = Field(None, description="Ignored.")
 
     def items(self) -> list[str] | list[list[int]]:
         given = self.input
-        listed = isinstance(given, list) and not (given and type(given[0]) is int)
+        listed = isinstance(given, list) and not (given and type(given[0]) in (int, float))
         items: Any = given if listed else [given]
         if not 1 <= len(items) <= _MAX_TEXTS:
             raise RequestError(
@@ -60,7 +65,7 @@ class RerankRequest(TextRequest):
     query: str
     documents: _Texts | None = Field(None, description="Gives a reply in Cohere's form.")
     texts: _Texts | None = Field(None, description="Gives a reply in the form of TEI.")
-    top_n: int | None = Field(None, ge=1)
+    top_n: _Count | None = None
     raw_scores: bool = Field(False, description="Logits, without the model's sigmoid.")
     return_documents: bool = False
     return_text: bool = False
@@ -74,7 +79,7 @@ class RerankRequest(TextRequest):
 _Request = TypeVar("_Request", bound=TextRequest)
 
 
-def _parse(kind: type[_Request], body: bytes) -> _Request:
+def _parse(kind: type[_Request], body: Text) -> _Request:
     document = json_object(body)
     fields = ", ".join(kind.model_fields)
     # This comes before pydantic, which would build an error for every unknown field.
@@ -101,7 +106,8 @@ def add_text_routes(app: FastAPI, repository: Repository) -> None:
     ) -> tuple[_Request, str, TextTask]:
         """The parsed body, the name of the model that it chooses, and the task on that model."""
         body = await read_body(admission, request.receive, request.headers)
-        fields = await offload_if_slow(len(body) * CODEC_COST, _parse, kind, body)
+        fields = await read_json(body, admission.memory, partial(_parse, kind))
+        admission.memory.add(-len(body))
         name = repository.choose_text_model(fields.model, kind.task)
         admission.select(name)
         task = TextTask(admission.acquire(), admission.memory, fields.prompt_name, fields.truncate)
@@ -118,13 +124,21 @@ def add_text_routes(app: FastAPI, repository: Repository) -> None:
             fields, name, task = await read_task(admission, request, EmbeddingsRequest)
             allow_ids = repository.settings.allow_token_arrays
             vectors: Any = await task.embed(fields.items(), fields.dimensions, allow_ids)
-            if fields.encoding_format == "base64":
-                vectors = (base64.b64encode(vector.astype("<f4")).decode() for vector in vectors)
-            data = [
-                {"object": "embedding", "index": index, "embedding": vector}
-                for index, vector in enumerate(vectors)
-            ]
-            return _json({"object": "list", "data": data, "model": name, "usage": _usage(task)})
+            admission.lift_deadline()
+
+            def entries(part: slice) -> list[dict[str, Any]]:
+                found = vectors[part]
+                if fields.encoding_format == "base64":
+                    found = (base64.b64encode(vector.astype("<f4")).decode() for vector in found)
+                return [
+                    {"object": "embedding", "index": index, "embedding": vector}
+                    for index, vector in enumerate(found, part.start)
+                ]
+
+            def document(data: Any) -> dict[str, Any]:
+                return {"object": "list", "data": data, "model": name, "usage": _usage(task)}
+
+            return await _reply(document, entries, *vectors.shape, admission.memory)
 
     @app.get("/v1/models", responses=OPENAI_ERROR_RESPONSES)
     async def text_models(request: Request) -> Response:
@@ -147,18 +161,49 @@ def add_text_routes(app: FastAPI, repository: Repository) -> None:
             fields, name, task = await read_task(admission, request, RerankRequest)
             texts, echo = fields.items(), fields.return_documents or fields.return_text
             best = (await task.rerank(fields.query, texts, fields.raw_scores))[: fields.top_n]
-            if fields.texts is not None:
-                echoes = [{"text": text} if echo else {} for text in texts]
-                return _json([{"index": i, "score": score} | echoes[i] for i, score in best])
-            echoes = [{"document": {"text": text}} if echo else {} for text in texts]
-            results = [{"index": i, "relevance_score": score} | echoes[i] for i, score in best]
-            return _json({"model": name, "results": results, "usage": _usage(task)})
+            admission.lift_deadline()
+            as_tei = fields.texts is not None
+
+            def entries(part: slice) -> list[dict[str, Any]]:
+                found: list[dict[str, Any]] = []
+                for index, score in best[part]:
+                    found.append({"index": index, "score" if as_tei else "relevance_score": score})
+                    if echo:
+                        text = {"text": texts[index]}
+                        found[-1] |= text if as_tei else {"document": text}
+                return found
+
+            def document(results: Any) -> Any:
+                cohere = {"model": name, "results": results, "usage": _usage(task)}
+                return results if as_tei else cohere
+
+            # Writing 16 characters takes about as long as writing a number.
+            values = 2 + (max(map(len, texts)) // 16 if echo else 0)
+            return await _reply(document, entries, len(best), values, admission.memory)
 
 
 def _usage(task: TextTask) -> dict[str, int]:
     return {"prompt_tokens": task.tokens, "total_tokens": task.tokens}
 
 
+async def _reply(
+    document: Callable[[Any], Any],
+    entries: Callable[[slice], list[Any]],
+    count: int,
+    entry_values: int,
+    memory: Reservation,
+) -> Response:
+    """`document` puts the reply around a list, of which `entries` gives any part."""
+    if count * entry_values <= STEP_VALUES:
+        chunks = [body := json_bytes(document(entries(slice(0, count))))]
+        if len(body) <= FREE_BYTES:
+            return Response(body, media_type="application/json")
+    else:
+        step = max(STEP_VALUES // entry_values, 1)
+        groups = (entries(slice(start, start + step)) for start in range(0, count, step))
+        chunks = await encode_json(document(LONG_LIST), [groups], memory)
+    return LargeReply([*chunks], [(b"content-type", b"application/json")], memory)
+
+
 def _json(document: Any) -> Response:
-    body = orjson.dumps(document, option=orjson.OPT_SERIALIZE_NUMPY)
-    return Response(body, media_type="application/json")
+    return Response(json_bytes(document), media_type="application/json")

@@ -67,7 +67,7 @@ def test_a_request_is_counted_and_released(repository, work, error, status):
         disconnected = asyncio.get_running_loop().create_future()
         async with Admission(repository, disconnected, status_of) as admission:
             admission.select("dense")
-            admission.memory.grow_to(2**20)
+            admission.memory.resize(2**20)
             admission.uploaded = True
             assert admission.acquire() is service
             assert (repository.budget.taken, service.in_flight) == (2**20, 1)

@@ -49,7 +49,7 @@ def text_inputs(batch=1, length=5, token=7, mask=1):
         ({"shape": [8]}, ["'x'", "[8]", "[-1, 4]"]),
         ({"shape": [4, 2]}, ["'x'", "4"]),
         ({"shape": [-1, 4]}, ["'x'", "negative"]),
-        ({"shape": [2.0, 4]}, ["'x'", "2.0"]),
+        ({"shape": [2.5, 4]}, ["'x'", "2.5"]),
         ({"shape": [3, 4]}, ["'x'", "8 values", "12"]),
         ({"shape": [2**62, 4]}, ["'x'", "8 values"]),
         ({"shape": [0, 2**63], "data": []}, ["'x'", "impossible"]),

@@ -1,0 +1,87 @@
+"""Encodes and sends a large reply in short steps. It counts against the budget until it is read."""
+
+import asyncio
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import orjson
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from ..core.memory import Reservation
+from ..core.offload import in_turn
+from .connection import DISCONNECTED, START_REPLY_TIMER
+
+Chunk = bytes | memoryview
+Headers = list[tuple[bytes, bytes]]
+
+# This many values take a few milliseconds to write.
+STEP_VALUES = 32 * 1024
+# It stands in a document for a list that is written later. No JSON holds a zero byte.
+LONG_LIST = orjson.Fragment(b"[\0]")
+_WRITE_BYTES = 2**20
+
+
+def json_bytes(document: Any) -> bytes:
+    return orjson.dumps(document, option=orjson.OPT_SERIALIZE_NUMPY)
+
+
+async def encode_json(
+    document: Any, lists: Sequence[Iterable[Any]], memory: Reservation
+) -> list[Chunk]:
+    """`lists` has an entry for each `LONG_LIST`, which gives that list's items a few at a time."""
+    chunks, size, steps = [], 0, _json_chunks(document, lists)
+    while chunk := await in_turn(next, steps, None):
+        chunks.append(chunk)
+        memory.check_reply(size := size + len(chunk))
+        memory.add(len(chunk))
+    return chunks
+
+
+def _json_chunks(document: Any, lists: Sequence[Iterable[Any]]) -> Iterator[bytes]:
+    *openings, ending = json_bytes(document).split(b"\0")
+    for opening, groups in zip(openings, lists, strict=True):
+        yield opening
+        for index, items in enumerate(groups):
+            yield b"".join([b"," if index else b"", memoryview(json_bytes(items))[1:-1]])
+    yield ending
+
+
+class LargeReply(Response):
+    """It keeps its part of the request's reservation, so whoever makes one must send it."""
+
+    def __init__(self, chunks: list[Chunk], headers: Headers, memory: Reservation) -> None:
+        size = sum(map(len, chunks))
+        self.status_code, self.background = 200, None
+        self.raw_headers = [*headers, (b"content-length", b"%d" % size)]
+        self._chunks, self._memory = chunks, memory.hand_over(size)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # Under Ray the proxy holds the connection, and takes a reply as fast as it is written.
+        timer = scope[START_REPLY_TIMER]() if START_REPLY_TIMER in scope else None
+        try:
+            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+            for body in _writes(self._chunks):
+                if scope[DISCONNECTED].done():
+                    break
+                await send({"type": "http.response.body", "body": body, "more_body": True})
+                await asyncio.sleep(0)
+            # Like each write, this waits until the client has taken the one before.
+            await send({"type": "http.response.body"})
+        finally:
+            self._chunks = []
+            self._memory.close()
+            if timer is not None:
+                timer.cancel()
+
+
+def _writes(chunks: list[Chunk]) -> Iterator[bytes]:
+    """Copies of moderate size, so that a connection's buffer never keeps a whole tensor alive."""
+    pending, size = [], 0
+    for chunk in chunks:
+        for start in range(0, len(chunk), _WRITE_BYTES):
+            pending.append(memoryview(chunk)[start : start + _WRITE_BYTES])
+            if (size := size + len(pending[-1])) >= _WRITE_BYTES:
+                yield b"".join(pending)
+                pending, size = [], 0
+    yield b"".join(pending)
