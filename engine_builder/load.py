@@ -11,6 +11,7 @@ import torch
 
 from ..plugins import OPS
 from .backends.registry import BACKENDS
+from .config_fit import refuse_misfit
 from .errors import BuildError, EngineError
 from .format import folder
 from .format.cases import read_cases
@@ -41,6 +42,7 @@ def load_engine(path: str | PathLike[str], device: str | torch.device | None = N
             stack.enter_context(torch.cuda.device(chosen.index if chosen.type == "cuda" else -1))
             backend.require_available()
             graph, compiled, here = read_graph(path / folder.GRAPH), path, backend.platform()
+            refuse_misfit(path, config, graph)
             if here != config.tensorrt:
                 logger.warning(
                     "%r was compiled by %s but this is %s, so it is being compiled again; build it "

@@ -3,15 +3,18 @@
 import ctypes
 import json
 import os
+import re
 import secrets
 import shutil
 import zlib
+from codecs import BOM_UTF8
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
+from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -22,13 +25,54 @@ CONFIG, GRAPH, WEIGHTS, CASES = "config.json", "graph.onnx", "weights.bin", "che
 TOKENIZER = "tokenizer.json"
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 _PACKAGES = ("serrate", "torch", "triton", "onnx", "onnxruntime", "tensorrt", "tensorrt-rtx")
+_PLANS = re.compile(r"plans\.json|segment-\d+\.plan")
+# File managers leave these in any folder that they show or copy.
+_LITTER = re.compile(r"\.DS_Store|\._.*|(eh)?thumbs\.db|desktop\.ini|\.directory|Icon\r", re.I)
+# How a build's files begin. The graph's first fields are its IR version and its producer.
+_CONFIG_START = rb'\{\s+"backend": "\w+",\s+"precision": "\w+",\s+"inputs": \[\s+\{\s+"name"'
+_TOKENIZER_START = rb'\{"version":"'
+_GRAPH_START = rb"\x08.\x12\x07serrate"
+# The graph was rewritten on the strength of these fields, and cannot confirm all that they say.
+_SEALED = (
+    "precision",
+    "inputs",
+    "outputs",
+    "limits",
+    "value_rules",
+    "padding",
+    "rows_are_independent",
+)
+_SEALS = "field_checksums"
 
 
 def write_config(folder: Path, config: EngineConfig) -> None:
-    """Call last: it records the size and checksum of every other file."""
+    """Call last: it records the size and checksum of every other file, and seals some fields."""
     files = sorted(path for path in folder.iterdir() if path.name != CONFIG)
     config = replace(config, files={p.name: (p.stat().st_size, _checksum(p)) for p in files})
-    (folder / CONFIG).write_text(json.dumps(asdict(config), indent=2) + "\n", encoding="utf-8")
+    fields = asdict(config)
+    fields[_SEALS] = {name: _seal(fields[name]) for name in _SEALED}
+    (folder / CONFIG).write_text(json.dumps(fields, indent=2) + "\n", encoding="utf-8")
+
+
+def changed_fields(folder: Path) -> list[str] | None:
+    """The sealed fields that differ from what the build wrote. None if it sealed none."""
+    fields = _stored_fields(folder)
+    if not isinstance(seals := fields.get(_SEALS), dict):
+        return None
+    return [name for name in _SEALED if seals.get(name) != _seal(fields.get(name))]
+
+
+def _seal(value: Any) -> int:
+    return zlib.crc32(json.dumps(value, sort_keys=True).encode())
+
+
+def _stored_fields(folder: Path) -> dict[str, Any]:
+    """Empty unless the config can be read and is an engine's."""
+    try:
+        fields = json.loads((folder / CONFIG).read_bytes())
+    except (OSError, ValueError, RecursionError):
+        return {}
+    return fields if isinstance(fields, dict) and {"format_version", "files"} <= {*fields} else {}
 
 
 def read_config(folder: Path) -> EngineConfig:
@@ -38,13 +82,13 @@ def read_config(folder: Path) -> EngineConfig:
             f"{str(folder)!r} is a file, but an engine is a folder; make one with build-engine"
         )
     try:
-        text = path.read_bytes()
+        text = path.read_bytes().removeprefix(BOM_UTF8)
         version = json.loads(text)["format_version"]
     except OSError as error:
         raise EngineError(
             f"cannot read {str(path)!r}: {error.strerror}; give a folder that build-engine wrote"
         ) from None
-    except (ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError, RecursionError):
         raise EngineError(f"{str(path)!r} is not an engine's config; build it again") from None
     if version != FORMAT_VERSION:
         raise EngineError(
@@ -62,9 +106,10 @@ def read_config(folder: Path) -> EngineConfig:
 
 
 def verify_files(folder: Path, config: EngineConfig) -> None:
+    remedy = "copy or build the engine again"
     for name, (size, checksum) in config.files.items():
-        path, remedy = folder / name, "copy or build the engine again"
-        if path.name != name:
+        path = folder / name
+        if path.name != name or "\0" in name:
             raise EngineError(f"the engine lists {name!r}, outside its folder; {remedy}")
         try:
             if (found := path.stat().st_size) != size:
@@ -73,6 +118,22 @@ def verify_files(folder: Path, config: EngineConfig) -> None:
                 raise EngineError(f"{str(path)!r} has changed since the build; {remedy}")
         except OSError as error:
             raise EngineError(f"cannot read {str(path)!r}: {error.strerror}; {remedy}") from None
+    if unlisted := sorted(_needed_files(folder, config) - config.files.keys()):
+        raise EngineError(
+            f"{str(folder / CONFIG)!r} does not list {unlisted[0]!r}, which the engine needs; "
+            f"{remedy}"
+        )
+
+
+def _needed_files(folder: Path, config: EngineConfig) -> set[str]:
+    needed = {GRAPH, WEIGHTS}
+    if config.check.status != "off":
+        needed.add(CASES)
+    if config.text is not None:
+        needed.add(TOKENIZER)
+    if config.backend == "tensorrt":
+        needed |= {"plans.json", *filter(_PLANS.fullmatch, (p.name for p in folder.glob("*")))}
+    return needed
 
 
 def _checksum(path: Path) -> int:
@@ -109,23 +170,49 @@ def refuse_foreign_files(target: Path) -> None:
     try:
         if not target.exists():
             return
-        found = {path.name for path in target.iterdir()}
+        foreign = _foreign_files(target)
     except NotADirectoryError:
         raise BuildError(
             f"{str(target)!r} is a file, but an engine is a folder; {remedy}"
         ) from None
     except OSError as error:
         raise _cannot_write(target, error) from None
-    try:
-        config = json.loads((target / CONFIG).read_bytes())
-        ours = {CONFIG, *config["files"]} if "format_version" in config else set()
-    except (OSError, ValueError, KeyError, TypeError):
-        ours = set()
-    if foreign := sorted(found - ours):
+    if foreign:
         raise BuildError(
             f"{str(target)!r} holds {foreign[0]!r}, which is not part of an engine and would be "
             f"lost; {remedy}"
         )
+
+
+def _foreign_files(target: Path) -> list[str]:
+    """The engine may be damaged, so any one of its config and its graph can show that it is one."""
+    paths, fields = sorted(target.iterdir()), _stored_fields(target)
+    listed = fields["files"] if isinstance(fields.get("files"), dict) else {}
+    starts = ((target / GRAPH, _GRAPH_START), (target / CONFIG, _CONFIG_START))
+    is_engine = bool(fields) or any(_starts_with(*start) for start in starts)
+
+    def is_ours(path: Path) -> bool:
+        if path.name == TOKENIZER:
+            # Someone may have put a tokenizer beside an engine that has none.
+            if fields:
+                return TOKENIZER in listed or bool(fields.get("text"))
+            return _starts_with(path, _TOKENIZER_START)
+        if path.name in (CONFIG, GRAPH, WEIGHTS, CASES) or _PLANS.fullmatch(path.name):
+            return True
+        return path.name in listed and listed[path.name] == [path.stat().st_size, _checksum(path)]
+
+    return [
+        path.name
+        for path in paths
+        if path.is_dir() or not (_LITTER.fullmatch(path.name) or (is_engine and is_ours(path)))
+    ]
+
+
+def _starts_with(path: Path, pattern: bytes) -> bool:
+    if not path.is_file():
+        return False
+    with open(path, "rb") as file:
+        return re.match(pattern, file.read(128), re.DOTALL) is not None
 
 
 def _cannot_write(target: Path, error: OSError) -> BuildError:
