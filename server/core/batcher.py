@@ -24,6 +24,8 @@ from .statistics import Run, Statistics
 _MAX_IN_FLIGHT = 2
 # Merging and launching a full batch fits in this. One that takes longer is waiting for the GPU.
 _LAUNCH_SECONDS = 0.003
+# A larger array is searched in parts, as the search takes a byte for each value.
+_SEARCHED_VALUES = 2**22
 
 
 class Result(NamedTuple):
@@ -111,7 +113,13 @@ def _isolate(suspects: list[Job], jobs: list[Job]) -> list[list[Job]]:
 def _count_non_finite(arrays: Arrays) -> dict[str, int]:
     counts = {}
     for name, array in arrays.items():
-        if array.dtype.kind not in "biu" and not (finite := np.isfinite(array)).all():
+        if array.dtype.kind in "biu":
+            continue
+        if array.size > _SEARCHED_VALUES:
+            parts = np.array_split(array.reshape(-1), array.size // _SEARCHED_VALUES + 1)
+            if count := sum(part.size - np.count_nonzero(np.isfinite(part)) for part in parts):
+                counts[name] = int(count)
+        elif not (finite := np.isfinite(array)).all():
             counts[name] = array.size - int(np.count_nonzero(finite))
     return counts
 

@@ -109,6 +109,7 @@ def test_two_replicas_serve_and_one_goes_on_when_the_other_is_killed(deployed):
         ({"engines": "missing.engine"}, "does not exist"),
         ({"replica": 2}, "'replica' is not an argument"),
         ({"replicas": "0"}, "at least 1"),
+        ({"no_merging": "maybe"}, "no_merging is 'maybe'"),
         ({"timeout": "soon"}, "is not a time"),
         ({"device": "cuda:1"}, "Ray chooses"),
     ],
@@ -118,6 +119,14 @@ def test_a_bad_argument_is_refused(engine, args, words):
 
     with pytest.raises(ServeError, match=words):
         build({"engines": [engine]} | args)
+
+
+def test_a_replica_can_keep_requests_apart(engine):
+    from serrate.server.replicas import build
+
+    for given, expected in (({}, False), ({"no_merging": "True", "device": "CPU"}, True)):
+        _, settings = build({"engines": [engine], **given})._bound_deployment.init_args
+        assert settings.no_merging is expected
 
 
 def test_a_replica_asks_for_a_gpu_unless_it_has_no_use_for_one(engine, tmp_path):

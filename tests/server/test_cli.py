@@ -6,8 +6,9 @@ import socket
 import subprocess
 import sys
 
+import numpy as np
 import pytest
-from support.servers.serving import SERVE_ENGINE, assert_error, serving
+from support.servers.serving import SERVE_ENGINE, assert_error, binary_outputs, serving
 
 from serrate.server.cli import setup_from_flags
 
@@ -90,3 +91,21 @@ def test_it_is_live_but_not_ready_while_loading_and_stops_on_ctrl_c(pair_engine)
         assert server.http.get("/v2/health/ready").status_code == 200
         server.process.send_signal(signal.SIGINT)
         assert server.process.wait(60) == 0
+
+
+def test_flags_as_people_type_them(dense_engine):
+    typed = ["--max_body_size=1m", "--device", "CPU", "--no_merging", "--api_key=a_B"]
+    clean = ["--max-body-size=1M", "--device", "cpu", "--no-merging", "--api-key=a_B"]
+    _, settings = setup_from_flags([*typed, str(dense_engine)])
+    assert settings == setup_from_flags([*clean, str(dense_engine)])[1]
+    assert (settings.device, settings.no_merging, settings.api_key) == ("cpu", True, "a_B")
+
+
+def test_no_merging_runs_requests_alone_and_still_cuts_large_ones(dense_engine):
+    requests = [{"x": np.full((rows, 2), rows, np.float32)} for rows in (1, 1, 2, 20)]
+    with serving(dense_engine, "--no-merging") as server:
+        for request, reply in zip(requests, server.at_once("dense", requests), strict=True):
+            np.testing.assert_array_equal(binary_outputs(reply)["y"], 2 * request["x"])
+        # A run takes 8 rows.
+        assert server.runs("dense") == 3 + 3
+        assert "dynamic_batching" not in server.http.get("/v2/models/dense/config").json()

@@ -164,3 +164,32 @@ def test_rerank_answers_at_the_paths_of_coheres_clients(server, cross_encoder, p
 )
 def test_a_bad_rerank_is_refused(server, body, words):
     assert_error(server.http.post("/rerank", content=json.dumps(body)), 400, words)
+
+
+def test_text_requests_as_people_type_them(server):
+    embedding = {"model": MODEL, "input": TEXTS, "dimensions": 8, "encoding_format": "base64"}
+    ranking = {"query": "a", "documents": ["b", "c", "d"], "top_n": 2}
+    for route, clean, typed in (
+        ("/v1/embeddings", embedding, {"dimensions": 8.0, "encoding_format": "Base64"}),
+        ("/rerank", ranking, {"top_n": 2.0}),
+    ):
+        reply = server.http.post(route, content=json.dumps(clean | typed).encode("utf-8-sig"))
+        assert (reply.status_code, reply.json()) == (
+            200,
+            server.http.post(route, json=clean).json(),
+        )
+
+
+@pytest.mark.parametrize("options", [{}, {"encoding_format": "float"}])
+def test_a_reply_that_is_written_in_pieces(client, sentence_transformer, options):
+    count = 2048 // len(TEXTS)
+    expected = np.tile(sentence_transformer.encode(TEXTS), (count, 1))
+    np.testing.assert_allclose(embed(client, TEXTS * count, **options), expected, **CLOSE)
+
+
+def test_long_documents_come_back_whole_and_swelling_json_is_refused(server):
+    texts = [f'{index} [", é\\' * 30_000 for index in range(5)]
+    fields = {"query": "a", "texts": texts, "truncate": True, "return_text": True}
+    results = server.http.post("/rerank", json=fields).json()
+    assert {entry["index"]: entry["text"] for entry in results} == dict(enumerate(texts))
+    assert_error(server.http.post("/rerank", json=fields | {"texts": [[]] * 10**5}), 413, "65536")
