@@ -1,8 +1,14 @@
-"""Many clients, some of them broken, and far more load than a model can take."""
+"""Many clients, some of them broken, and far more load than a model can take.
 
+`python -m benchmarks.server.soak REQUESTS` runs the soak alone, at any length.
+"""
+
+import argparse
 import asyncio
 import json
 import random
+import sys
+import tempfile
 import time
 import warnings
 from collections import Counter
@@ -15,7 +21,7 @@ import torch
 
 from serrate import engine_builder  # pyright: ignore[reportMissingImports]
 
-from ..harness.job import Bench
+from ..harness.job import Bench, Row
 from .overhead import engine_from_text, trivial
 from .process import (
     JSON_LENGTH,
@@ -192,3 +198,22 @@ def overload(bench: Bench, seconds: int) -> None:
             agrees=only_refusals and bool(np.allclose(server.infer("heavy", {"x": x}), x, 1e-4)),
             resident_bytes=[before, peak],
         )
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description="Run the soak on the CPU, and print its result.")
+    parser.add_argument("requests", type=int)
+    parser.add_argument("--clients", type=int, default=64)
+    options = parser.parse_args()
+    if options.requests < 10 or options.clients < 1:
+        parser.error("give at least 10 requests and 1 client")
+    rows: list[Row] = []
+    with tempfile.TemporaryDirectory(prefix="serrate-soak-") as folder, torch.no_grad():
+        bench = Bench(Path(folder), "cpu", lambda kind, row: rows.append(row))
+        soak(bench, options.requests, options.clients)
+    print(json.dumps(rows[-1]))
+    return 0 if rows[-1]["agrees"] else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

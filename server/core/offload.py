@@ -13,8 +13,8 @@ _Result = TypeVar("_Result")
 _MAX_INLINE_COST = 2**20
 # This is the cost of compressing one byte.
 CODEC_COST = 16
-# After a step this long, the loop gets as long again to finish the short requests that waited.
-_LONG_STEP_SECONDS = 0.02
+# After a step this long, the loop gets half that time to finish the short requests that waited.
+_LONG_STEP_SECONDS = 0.05
 
 _turns: WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Lock] = WeakKeyDictionary()
 
@@ -37,5 +37,5 @@ async def in_turn(step: Callable[..., _Result], *arguments: Any) -> _Result:
         try:
             return step(*arguments)
         finally:
-            is_long = time.perf_counter() - start > _LONG_STEP_SECONDS
-            await asyncio.sleep(_LONG_STEP_SECONDS if is_long else 0)
+            seconds = time.perf_counter() - start
+            await asyncio.sleep(seconds / 2 if seconds > _LONG_STEP_SECONDS else 0)

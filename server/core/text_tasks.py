@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ...engine_builder.batching.tokenizer import Row, TextTokenizer
+from ...engine_builder.batching.tokenizer import CHARACTERS_PER_TOKEN, Row, TextTokenizer
 from ...engine_builder.errors import EngineError
 from ...engine_builder.format.markers import OUTPUTS
 from .errors import RequestError, quoted
@@ -73,15 +73,23 @@ class TextTask:
         return [(index, scores[index]) for index in np.argsort(-logits, kind="stable").tolist()]
 
     async def _tokenize(self, texts: list[str], query: str | None) -> list[Row]:
-        rows = []
+        rows, settings = [], self._tokenizer.text
+        if self._truncate:
+            # The tokenizer reads no further, but would first copy the whole text.
+            most = CHARACTERS_PER_TOKEN * settings.max_length
+            kept = slice(most) if settings.cut_side == "right" else slice(-most, None)
+            texts, query = [text[kept] for text in texts], query and query[kept]
         for start in range(0, len(texts), _CHUNK_TEXTS):
             chunk = texts[start : start + _CHUNK_TEXTS]
             # The cost grows with the whole request, so many short chunks cannot block the loop.
-            cost = (sum(map(len, chunk)) + len(texts) * (len(query or "") + 16)) * _CHARACTER_COST
+            characters, held = sum(map(len, chunk)), self._memory.size
+            cost = (characters + len(texts) * (len(query or "") + 16)) * _CHARACTER_COST
+            # Putting the prompt in front copies a text, whose characters take up to 4 bytes.
+            self._memory.add(4 * (characters if query is None else len(query)))
             arguments = chunk, query, self._prompt_name, self._truncate, start
             new_rows = await offload_if_slow(cost, self._tokenizer.rows, *arguments)
             self.tokens += (tokens := sum(len(row.ids) for row in new_rows))
-            self._memory.add(tokens * _TOKEN_BYTES)
+            self._memory.resize(held + tokens * _TOKEN_BYTES)
             rows += new_rows
         return rows
 

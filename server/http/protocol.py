@@ -64,12 +64,9 @@ class RequestDecoder:
         split = size if json_length is None else _json_end(json_length, size)
         if size <= SMALL_JSON_BYTES:
             return self._decode(body, split)
-        # Binary tensors are copied out of the body.
-        memory.add(size - split)
         if split <= SMALL_JSON_BYTES:
             return await offload_if_slow(size, self._decode, body, split)
         text, lists = await in_turn(cut_lists, body, split, len(self.signature.inputs))
-        memory.add(len(text))
         document = await read_json(text, memory, _parse_document)
         arguments = self.signature, document, memoryview(body)[split:], lists
         request = await offload_if_slow(size - split, _request, *arguments)

@@ -107,7 +107,7 @@ def add_text_routes(app: FastAPI, repository: Repository) -> None:
         """The parsed body, the name of the model that it chooses, and the task on that model."""
         body = await read_body(admission, request.receive, request.headers)
         fields = await read_json(body, admission.memory, partial(_parse, kind))
-        admission.memory.add(-len(body))
+        admission.memory.add(-2 * len(body))
         name = repository.choose_text_model(fields.model, kind.task)
         admission.select(name)
         task = TextTask(admission.acquire(), admission.memory, fields.prompt_name, fields.truncate)
