@@ -13,10 +13,18 @@ _Result = TypeVar("_Result")
 _MAX_INLINE_COST = 2**20
 # This is the cost of compressing one byte.
 CODEC_COST = 16
-# After a step this long, the loop gets half that time to finish the short requests that waited.
-_LONG_STEP_SECONDS = 0.05
+# Steps run back to back until they have taken this long.
+_TURN_SECONDS = 0.003
+# After a turn this long, the loop gets half that time to finish the short requests that waited.
+_LONG_TURN_SECONDS = 0.05
 
-_turns: WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Lock] = WeakKeyDictionary()
+
+class _Turns(asyncio.Lock):
+    # This is the time that steps have taken since the loop last got its turn.
+    seconds = 0.0
+
+
+_turns: WeakKeyDictionary[asyncio.AbstractEventLoop, _Turns] = WeakKeyDictionary()
 
 
 async def offload_if_slow(cost: int, function: Callable[..., _Result], *arguments: Any) -> _Result:
@@ -32,10 +40,13 @@ async def in_turn(step: Callable[..., _Result], *arguments: Any) -> _Result:
     All requests take turns, so the loop waits for one step however many are at work, and only one
     step's temporary objects exist at a time.
     """
-    async with _turns.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
+    loop = asyncio.get_running_loop()
+    async with (turns := _turns.get(loop) or _turns.setdefault(loop, _Turns())):
         start = time.perf_counter()
         try:
             return step(*arguments)
         finally:
-            seconds = time.perf_counter() - start
-            await asyncio.sleep(seconds / 2 if seconds > _LONG_STEP_SECONDS else 0)
+            turns.seconds = seconds = turns.seconds + time.perf_counter() - start
+            if seconds > _TURN_SECONDS:
+                turns.seconds = 0.0
+                await asyncio.sleep(seconds / 2 if seconds > _LONG_TURN_SECONDS else 0)

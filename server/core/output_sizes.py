@@ -27,10 +27,16 @@ class OutputSizes(NamedTuple):
     def least_reply(self, wanted: Mapping[str, bool]) -> int:
         """`wanted` has the outputs to return, each with whether it goes as binary."""
         return sum(
-            count
-            * (dtype.itemsize if wanted[name] else _SHORTEST_JSON.get(dtype.kind, _SHORTEST_FLOAT))
-            for name, (count, dtype) in self.values.items()
-            if name in wanted
+            [
+                count
+                * (
+                    dtype.itemsize
+                    if wanted[name]
+                    else _SHORTEST_JSON.get(dtype.kind, _SHORTEST_FLOAT)
+                )
+                for name, (count, dtype) in self.values.items()
+                if name in wanted
+            ]
         )
 
 

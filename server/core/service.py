@@ -18,7 +18,7 @@ from ...engine_builder.load import load_engine
 from ...engine_builder.runtime.engine import Engine
 from .batcher import Batcher, BatchExecutor, Result
 from .errors import DeviceLostError
-from .memory import FREE_BYTES, Reservation
+from .memory import Reservation
 from .metadata import signature_from_config
 from .offload import offload_if_slow
 from .output_sizes import OutputSizer, OutputSizes
@@ -26,6 +26,8 @@ from .settings import Settings
 from .statistics import Statistics
 
 _LOAD_ATTEMPTS = 3
+# In no encoding are outputs of this size past the limit on a reply.
+_SMALL_OUTPUT_BYTES = 2**20
 
 
 class ModelService:
@@ -109,7 +111,7 @@ class ModelService:
 def _reserve(
     memory: Reservation, held: int, outputs: OutputSizes, wanted: Mapping[str, bool] | None
 ) -> None:
-    if wanted and outputs.total_bytes > FREE_BYTES:
+    if wanted and outputs.total_bytes > _SMALL_OUTPUT_BYTES:
         memory.check_reply(outputs.least_reply(wanted))
     memory.resize(held + outputs.total_bytes)
 

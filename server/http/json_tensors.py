@@ -69,8 +69,8 @@ async def read_list(
 ) -> np.ndarray:
     """The same array, or the same kind of refusal, as `array_from_json` gives."""
     body, start, count = text.body, text.start, 1
-    for at in range(start, text.end, 64 * STEP_BYTES):
-        count += await in_turn(body.count, b",", at, min(at + 64 * STEP_BYTES, text.end))
+    for at in range(start, text.end, 16 * STEP_BYTES):
+        count += await in_turn(_commas, memoryview(body)[at : text.end][: 16 * STEP_BYTES])
     check_count(name, shape, count)
     memory.add(count * DTYPES[datatype].itemsize)
     array, done = np.empty(count, DTYPES[datatype]), 0
@@ -96,7 +96,7 @@ def _values(name: str, axes: list[int], piece: Text, first: int) -> list[Any]:
             f"input {name!r} has more than {STEP_BYTES} bytes between two commas of its data, "
             "but must have one value there"
         )
-    end = first + piece.count(b",") + 1
+    end = first + _commas(piece) + 1
     closed = b"".join([b"[" * _open_lists(axes, first), piece, b"]" * _open_lists(axes, end)])
     try:
         rows = [orjson.loads(closed)]
@@ -119,6 +119,11 @@ def _values(name: str, axes: list[int], piece: Text, first: int) -> list[Any]:
     return rows
 
 
+def _commas(text: Text | memoryview) -> int:
+    # This is several times as fast as `bytes.count`.
+    return int(np.count_nonzero(np.frombuffer(text, np.uint8) == ord(",")))
+
+
 def _open_lists(axes: list[int], index: int) -> int:
     """How many lists are open at the comma before the value at this index."""
-    return sum(index % math.prod(axes[axis:]) != 0 for axis in range(len(axes)))
+    return sum([index % math.prod(axes[axis:]) != 0 for axis in range(len(axes))])

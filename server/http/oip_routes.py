@@ -22,7 +22,7 @@ from .connection import DISCONNECTED
 from .json_body import json_object, read_json
 from .openapi import MODEL_PATHS
 from .protocol import JSON_LENGTH_HEADER, RequestDecoder, body_from_outputs, chunks_from_outputs
-from .replies import Chunk, Headers, LargeReply
+from .replies import WRITE_BYTES, Chunk, Headers, LargeReply
 from .statuses import error_reply, status_of
 
 _JSON_LENGTH = JSON_LENGTH_HEADER.lower()
@@ -94,7 +94,7 @@ class InferRoute:
         admission.lift_deadline()
 
         accepted = headers.get("accept-encoding", "")
-        if memory.size > FREE_BYTES:
+        if memory.size > (2 * WRITE_BYTES if all(request.outputs.values()) else FREE_BYTES):
             # A share of a merged run's output would keep all of it alive until the reply is read.
             outputs = await offload_if_slow(memory.size, _own_arrays, outputs, request.outputs)
             reply = service.signature, request, outputs, non_finite

@@ -19,7 +19,7 @@ Headers = list[tuple[bytes, bytes]]
 STEP_VALUES = 32 * 1024
 # It stands in a document for a list that is written later. No JSON holds a zero byte.
 LONG_LIST = orjson.Fragment(b"[\0]")
-_WRITE_BYTES = 2**20
+WRITE_BYTES = 2**20
 
 
 def json_bytes(document: Any) -> bytes:
@@ -57,15 +57,15 @@ class LargeReply(Response):
         self._chunks, self._memory = chunks, memory.hand_over(size)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        # Under Ray the proxy holds the connection, and takes a reply as fast as it is written.
-        timer = scope[START_REPLY_TIMER]() if START_REPLY_TIMER in scope else None
+        timer, chunks = None, self._chunks
         try:
             await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-            for body in _writes(self._chunks):
-                if scope[DISCONNECTED].done():
-                    break
-                await send({"type": "http.response.body", "body": body, "more_body": True})
-                await asyncio.sleep(0)
+            if len(chunks) == 1 and len(chunks[0]) <= WRITE_BYTES:
+                await send({"type": "http.response.body", "body": chunks[0], "more_body": True})
+            else:
+                # Under Ray the proxy holds the connection, and takes a reply as it is written.
+                timer = scope[START_REPLY_TIMER]() if START_REPLY_TIMER in scope else None
+                await _send_in_parts(chunks, scope, send)
             # Like each write, this waits until the client has taken the one before.
             await send({"type": "http.response.body"})
         finally:
@@ -75,13 +75,17 @@ class LargeReply(Response):
                 timer.cancel()
 
 
-def _writes(chunks: list[Chunk]) -> Iterator[bytes]:
-    """Copies of moderate size, so that a connection's buffer never keeps a whole tensor alive."""
-    pending, size = [], 0
+async def _send_in_parts(chunks: list[Chunk], scope: Scope, send: Send) -> None:
+    """Each part is a copy, so that a connection's buffer never keeps a whole tensor alive."""
+    pending, size, left = [], 0, sum(map(len, chunks))
     for chunk in chunks:
-        for start in range(0, len(chunk), _WRITE_BYTES):
-            pending.append(memoryview(chunk)[start : start + _WRITE_BYTES])
-            if (size := size + len(pending[-1])) >= _WRITE_BYTES:
-                yield b"".join(pending)
-                pending, size = [], 0
-    yield b"".join(pending)
+        for start in range(0, len(chunk), WRITE_BYTES):
+            pending.append(memoryview(chunk)[start : start + WRITE_BYTES])
+            if (size := size + len(pending[-1])) < min(left, WRITE_BYTES):
+                continue
+            await send({"type": "http.response.body", "body": b"".join(pending), "more_body": True})
+            pending, size, left = [], 0, left - size
+            if left:
+                await asyncio.sleep(0)
+            if scope[DISCONNECTED].done():
+                return
