@@ -202,6 +202,9 @@ def _missing_rules(config: EngineConfig, graph: Graph) -> _Misfits:
         source = origin(node.inputs[1], RESHAPES | {"Cast", "Pack"})
         if node.op == "Gather" and is_constant(node.inputs[0]) and source.name in inputs:
             needed.append(ValueRule(source.name, "index", list(map(dim_text, sizes))))
+    if (padding := config.padding) and "mask" in padding.input.lower():
+        is_index = any(rule.tensor == padding.input for rule in needed)
+        needed += [] if is_index else [ValueRule(padding.input, "mask")]
     for rule in needed:
         # A rule on a computed copy of the input does as well.
         if not any(

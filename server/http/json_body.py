@@ -34,8 +34,17 @@ def parse_json(text: Text, advice: str = "") -> Any:
         return orjson.loads(memoryview(text)[3:] if text[:3] == BOM_UTF8 else text)
     except orjson.JSONDecodeError as error:
         # A large text has had its tensors taken out, so a position in it would mislead.
-        reason = str(error) if len(text) <= SMALL_JSON_BYTES else error.msg
+        place = f", in line {error.lineno}" if len(text) <= SMALL_JSON_BYTES else ""
+        reason = syntax_fault(error) + place
     raise RequestError(f"the body is not valid JSON ({reason}){advice}")
+
+
+def syntax_fault(error: orjson.JSONDecodeError) -> str:
+    rest = error.doc[error.pos : error.pos + 20]
+    # Python's own json module writes these.
+    if rest.lstrip("-").startswith(("NaN", "Infinity")):
+        return 'NaN and Infinity must be strings, as in "NaN"'
+    return f"{error.msg} at {quoted(rest)}" if rest else error.msg
 
 
 async def read_json(text: Text, memory: Reservation, parse: Callable[[Text], Any]) -> Any:

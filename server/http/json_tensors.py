@@ -17,7 +17,7 @@ import orjson
 from ..core.errors import RequestError, quoted
 from ..core.memory import Reservation
 from ..core.offload import in_turn
-from .json_body import STEP_BYTES, Text
+from .json_body import STEP_BYTES, Text, syntax_fault
 from .tensors import DTYPES, array_from_values, check_count, wrong_nesting
 
 # Inside a string these quotes would be escaped, so in valid JSON a match is a real key.
@@ -103,7 +103,7 @@ def _values(name: str, axes: list[int], piece: Text, first: int) -> list[Any]:
     except orjson.JSONDecodeError as error:
         raise RequestError(
             f"input {name!r} has data that is not valid JSON, or is not nested as {quoted(axes)}, "
-            f"among its values {first} to {end - 1} ({error.msg})"
+            f"among its values {first} to {end - 1} ({syntax_fault(error)})"
         ) from None
     for axis, size in enumerate(axes):
         stride = math.prod(axes[axis + 1 :])

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -32,6 +32,14 @@ _FRAMING_ADVICE = (
 _MAX_CACHED_REQUESTS, _MAX_CACHED_JSON_BYTES = 4096, 2048
 
 _Places = list[tuple[TensorSpec, list[int], slice]]
+
+
+class _Unread(NamedTuple):
+    """It stands for an input's array until its list is read."""
+
+    datatype: str
+    shape: list[int]
+    text: ListText
 
 
 @dataclass(slots=True)
@@ -71,7 +79,7 @@ class RequestDecoder:
         arguments = self.signature, document, memoryview(body)[split:], lists
         request = await offload_if_slow(size - split, _request, *arguments)
         for name, unread in request.inputs.items():
-            if isinstance(unread, tuple):
+            if isinstance(unread, _Unread):
                 request.inputs[name] = await read_list(name, *unread, memory)
         return request
 
@@ -204,7 +212,7 @@ def _timeout(microseconds: object) -> float | None:
 def _inputs(
     signature: Signature, entries: list[Any], binary: memoryview, lists: Mapping[str, ListText]
 ) -> dict[str, Any]:
-    """Each input's array, or, if its data is in `lists`, the arguments with which to read it."""
+    """Each input's array, or an `_Unread` if its data is in `lists`."""
     arrays: dict[str, Any] = {}
     for entry in entries:
         spec = _spec_of_entry(entry, "input", _INPUT_FIELDS, signature.inputs, arrays)
@@ -218,7 +226,7 @@ def _inputs(
         if (data is None) == (size is None):
             raise RequestError(f"{owner} needs exactly one of data and parameters.binary_data_size")
         if type(data) is str and data in lists:
-            arrays[spec.name] = spec.datatype, shape, lists[data]
+            arrays[spec.name] = _Unread(spec.datatype, shape, lists[data])
             continue
         if size is None:
             arrays[spec.name] = array_from_json(spec.name, spec.datatype, shape, data)

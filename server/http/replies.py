@@ -31,7 +31,7 @@ async def encode_json(
 ) -> list[Chunk]:
     """`lists` has an entry for each `LONG_LIST`, which gives that list's items a few at a time."""
     chunks, size, steps = [], 0, _json_chunks(document, lists)
-    while chunk := await in_turn(next, steps, None):
+    while chunk := await in_turn(lambda: next(steps, b"")):
         chunks.append(chunk)
         memory.check_reply(size := size + len(chunk))
         memory.add(len(chunk))

@@ -138,7 +138,8 @@ def add_text_routes(app: FastAPI, repository: Repository) -> None:
             def document(data: Any) -> dict[str, Any]:
                 return {"object": "list", "data": data, "model": name, "usage": _usage(task)}
 
-            return await _reply(document, entries, *vectors.shape, admission.memory)
+            count, width = vectors.shape
+            return await _reply(document, entries, count, width, admission.memory)
 
     @app.get("/v1/models", responses=OPENAI_ERROR_RESPONSES)
     async def text_models(request: Request) -> Response:

@@ -53,6 +53,7 @@ def edit(engine, place, value):
         ("bf16", "value_rules/0/sizes", ["words"], "no such dimension"),
         ("bf16", "value_rules/0/sizes", [9600], "no index rule for 'input_ids'"),
         ("bf16", "value_rules/0", GONE, "no index rule for 'input_ids'"),
+        ("bf16", "value_rules/1", GONE, "no mask rule for 'attention_mask'"),
         ("jagged", "value_rules/2", GONE, "no offsets rule for 'history_offsets'"),
         ("bf16", "padding/input", "mask", "no input with two axes"),
         ("bf16", "padding/input", "input_ids", "graph reads .'attention_mask'"),

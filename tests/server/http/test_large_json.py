@@ -161,3 +161,12 @@ def test_a_request_as_people_type_it(server, extremes, spell):
 def test_a_float_too_large_to_be_an_exact_integer_is_refused():
     with pytest.raises(RequestError, match="integers"):
         decode(body_with([1], b"[9007199254740993.0]"), 1)
+
+
+@pytest.mark.parametrize("count", [2, 50_000])
+@pytest.mark.parametrize(
+    ("value", "words"), [(b"NaN", "strings"), (b"-Infinity", "strings"), (b"None", "'None")]
+)
+def test_what_python_writes_but_is_not_json_is_named(count, value, words):
+    with pytest.raises(RequestError, match=words):
+        decode(body_with([count + 1], b"[" + b"1," * count + value + b"]"), 1)
