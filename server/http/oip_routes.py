@@ -86,7 +86,8 @@ class InferRoute:
         request = await decoder.decode(body, headers.get(_JSON_LENGTH), memory)
         del body
         # Of the body, only the id and the tensors are left. The service counts the tensors.
-        memory.resize(4 * len(request.id) if request.id else 0)
+        # A character of the id takes up to 4 bytes, and as many again while it is encoded.
+        memory.resize(8 * len(request.id) if request.id else 0)
 
         if request.timeout is not None:
             admission.shorten_deadline(request.timeout)
