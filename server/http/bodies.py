@@ -1,26 +1,32 @@
 """Reads an HTTP body within a limit, and handles gzip and deflate in both directions."""
 
-import asyncio
+import mmap
 import re
 import zlib
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
 
-import orjson
 from starlette.types import Receive
 
 from ..core.admission import Admission
 from ..core.errors import DisconnectedError, EncodingError, RequestError, TooLargeError, quoted
+from ..core.memory import FREE_BYTES, Reservation
+from ..core.offload import in_turn
 
 # zlib's `wbits` argument selects the format.
 _WBITS = {"gzip": 31, "deflate": 15}
 # By default tritonclient refuses a compressed reply that expands past this.
 _MAX_COMPRESSED_REPLY = 32 * 2**20
+_INFLATE_BYTES, _BLOCK_BYTES = 2**19, 2**21
 _ACCEPTED = re.compile(r"\s*(gzip|deflate)\s*(?:;\s*q=(\d(?:\.\d*)?)\s*)?")
 
 
-async def read_body(admission: Admission, receive: Receive, headers: Mapping[str, str]) -> bytes:
-    """The decompressed body. Reading stops as soon as the body is known to be too long."""
+async def read_body(
+    admission: Admission, receive: Receive, headers: Mapping[str, str]
+) -> bytes | bytearray:
+    """The decompressed body. Reading stops as soon as the body is known to be too long.
+
+    `admission.memory` then holds twice its size, as all that reads a body copies it once.
+    """
     given = headers.get("content-encoding", "")
     if (encoding := given.strip().lower()) not in ("", "identity", "gzip", "deflate"):
         raise EncodingError(
@@ -29,46 +35,79 @@ async def read_body(admission: Admission, receive: Receive, headers: Mapping[str
     length, limit = headers.get("content-length", ""), admission.settings.max_body_size
     if length.isdecimal() and float(length) > limit:
         raise _too_large(f"has {length.lstrip('0')} bytes", limit)
-    chunks, size = [], 0
-    while not admission.uploaded:
+    body, size = None, 0
+    inflater = _Inflater(encoding, limit) if encoding in _WBITS else None
+    while True:
         if (message := await receive())["type"] != "http.request":
             raise DisconnectedError("the client left during its upload")
-        chunks.append(message.get("body", b""))
-        size += len(chunks[-1])
-        if size > limit:
+        chunk = message.get("body", b"")
+        if (size := size + len(chunk)) > limit:
             raise _too_large(f"has at least {size} bytes", limit)
-        admission.memory.grow_to(size)
         admission.uploaded = not message.get("more_body")
-    body = b"".join(chunks)
-    if encoding in _WBITS:
-        del chunks
-        # A short body can expand a thousandfold, so its length says little about the work.
-        body = await asyncio.to_thread(_decompress, body, encoding, limit)
-        admission.memory.grow_to(len(body))
-    return body
+        if admission.uploaded and body is None and inflater is None:
+            admission.memory.resize(2 * size)
+            return chunk
+        body = body or _GrowingBody(admission.memory)
+        if inflater is None:
+            body.append(chunk)
+        else:
+            await inflater.extend(body, chunk, admission.uploaded)
+        if admission.uploaded:
+            return await body.joined()
 
 
-def json_object(body: bytes) -> dict[str, Any]:
-    try:
-        document = orjson.loads(body)
-    except orjson.JSONDecodeError as error:
-        raise RequestError(f"the body is not valid JSON: {error}") from None
-    if not isinstance(document, dict):
-        raise RequestError(f"the body is {quoted(body[:200])} but must be a JSON object")
-    return document
+class _GrowingBody:
+    """Full blocks are mapped. Many buffers growing on the heap left it a third larger, for good."""
+
+    def __init__(self, memory: Reservation) -> None:
+        self._memory, self.size = memory, 0
+        self._blocks: list[mmap.mmap] = []
+        self._last = bytearray()
+
+    def append(self, chunk: bytes) -> None:
+        self.size += len(chunk)
+        self._memory.resize(2 * self.size)
+        self._last += chunk
+        if len(self._last) >= _BLOCK_BYTES:
+            self._blocks.append(mmap.mmap(-1, len(self._last), access=mmap.ACCESS_COPY))
+            self._blocks[-1].write(self._last)
+            self._last = bytearray()
+
+    async def joined(self) -> bytes | bytearray:
+        return await in_turn(self._join) if self._blocks else self._last
+
+    def _join(self) -> bytes:
+        whole = b"".join([*self._blocks, self._last])
+        self._blocks.clear()
+        return whole
 
 
-def _decompress(body: bytes, encoding: str, limit: int) -> bytes:
-    stream = zlib.decompressobj(_WBITS[encoding])
-    try:
-        plain = stream.decompress(body, limit + 1)
-    except zlib.error as error:
-        raise RequestError(f"the body is not valid {encoding} data ({error})") from None
-    if len(plain) > limit:
-        raise _too_large(f"expands to at least {len(plain)} bytes", limit)
-    if not stream.eof or stream.unused_data:
-        raise RequestError(f"the body must be exactly one complete {encoding} stream")
-    return plain
+class _Inflater:
+    """A short body can expand a thousandfold, so it is counted step by step as it does."""
+
+    def __init__(self, encoding: str, limit: int) -> None:
+        self._encoding, self._limit = encoding, limit
+        self._stream = zlib.decompressobj(_WBITS[encoding])
+
+    async def extend(self, body: _GrowingBody, packed: bytes, is_last: bool) -> None:
+        stream = self._stream
+        # A small body need not wait for its turn.
+        filled = self._step(body, packed, FREE_BYTES)
+        while filled and not stream.eof:
+            filled = await in_turn(self._step, body, stream.unconsumed_tail, _INFLATE_BYTES)
+        if stream.unused_data or (is_last and not stream.eof):
+            raise RequestError(f"the body must be exactly one complete {self._encoding} stream")
+
+    def _step(self, body: _GrowingBody, packed: bytes, most: int) -> bool:
+        """Returns whether there may be more."""
+        try:
+            plain = self._stream.decompress(packed, most)
+        except zlib.error as error:
+            raise RequestError(f"the body is not valid {self._encoding} data ({error})") from None
+        if (size := body.size + len(plain)) > self._limit:
+            raise _too_large(f"expands to at least {size} bytes", self._limit)
+        body.append(plain)
+        return len(plain) == most
 
 
 def reply_encoding(accept_encoding: str, size: int) -> str | None:
@@ -80,9 +119,10 @@ def reply_encoding(accept_encoding: str, size: int) -> str | None:
     return max((name for name in weights if weights[name]), key=weights.__getitem__, default=None)
 
 
-def compress(body: bytes, encoding: str) -> bytes:
+def compress(chunks: Iterable[bytes | memoryview], encoding: str) -> list[bytes | memoryview]:
     # Level 1 is the fastest, which matters as many HTTP libraries ask for compression by default.
-    return zlib.compress(body, 1, _WBITS[encoding])
+    stream = zlib.compressobj(1, wbits=_WBITS[encoding])
+    return [*map(stream.compress, chunks), stream.flush()]
 
 
 def _too_large(what: str, limit: int) -> TooLargeError:
