@@ -184,7 +184,7 @@ def _check_record(config: EngineConfig, path: Path) -> _Misfits:
         return
     with np.load(path / folder.CASES, allow_pickle=False) as file:
         stored = [key.split(".") for key in file.files]
-    if len(record.sizes) != (count := len({number for number, *_ in stored})):
+    if len(record.sizes) != (count := len({number for number, *_ in stored if number.isdigit()})):
         yield f"its check lists {len(record.sizes)} cases but {folder.CASES!r} has {count}"
     compared = {outputs[int(index)] for _, group, index in stored if group == "expected"}
     if not compared <= record.errors.keys() <= set(outputs):

@@ -30,6 +30,8 @@ _FRAMING_ADVICE = (
     f"; if binary tensors follow the JSON, give its length in the {JSON_LENGTH_HEADER} header"
 )
 _MAX_CACHED_REQUESTS, _MAX_CACHED_JSON_BYTES = 4096, 2048
+# The worst JSON of this size takes tens of milliseconds and megabytes, for one request at a time.
+_ONE_STEP_BYTES = 2**20
 
 _Places = list[tuple[TensorSpec, list[int], slice]]
 
@@ -74,6 +76,8 @@ class RequestDecoder:
             return self._decode(body, split)
         if split <= SMALL_JSON_BYTES:
             return await offload_if_slow(size, self._decode, body, split)
+        if size <= _ONE_STEP_BYTES:
+            return await in_turn(self._decode, body, split)
         text, lists = await in_turn(cut_lists, body, split, len(self.signature.inputs))
         document = await read_json(text, memory, _parse_document)
         arguments = self.signature, document, memoryview(body)[split:], lists
