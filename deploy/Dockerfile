@@ -22,5 +22,8 @@ RUN useradd --create-home --uid 1000 serrate
 USER 1000
 WORKDIR /home/serrate
 ENV ORT_DISABLE_TELEMETRY=1
+# GKE mounts the driver here, and leaves it to the image to find it.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 EXPOSE 8000
 CMD ["serve-engine", "/models/model.engine", "--host", "0.0.0.0"]

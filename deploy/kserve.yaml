@@ -7,8 +7,9 @@ spec:
   predictor:
     minReplicas: 1
     maxReplicas: 4
-    # A little past the server's --timeout, so that accepted requests are answered.
-    terminationGracePeriodSeconds: 130
+    # A little past the server's --timeout. Knative also gives a stopping pod this long to answer
+    # the requests that it has accepted.
+    timeout: 130
     containers:
       - name: kserve-container
         image: serrate:latest

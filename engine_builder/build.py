@@ -4,57 +4,39 @@ Each stage returns what it found. None changes a config that it was given.
 """
 
 import logging
-from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import fields, replace
-from functools import partial
 from os import PathLike
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
-import torch
-
-from .analysis.merging.proof import with_proof
 from .backends.base import Backend
-from .backends.program import choice_notes
+from .backends.machine import require_kernels
 from .backends.registry import BACKENDS, backends_to_try
+from .backends.tensorrt.whole import WHOLE_PLAN
 from .check.answers import reference_answers
-from .check.largest import verify_largest
 from .check.text import check_text
-from .errors import BackendError, BuildError, CheckError, EngineError
+from .compiling import Draft, compile_fastest
+from .errors import BuildError
 from .format import folder
-from .format.cases import Case, LongCase, write_cases
+from .format.cases import write_cases
 from .format.config import EngineConfig
 from .graph.edit import copy_graph
-from .graph.files import read_graph, write_graph
+from .graph.files import write_graph
 from .graph.watch import watched
 from .options import BuildOptions
 from .passes.precision import own_precision
 from .passes.rewrite import rewrite_source, set_precision
 from .passes.sparsity import pack_sparse_weights, prune_weights
-from .runtime.assemble import engine_from_graph
-from .runtime.engine import Engine
-from .runtime.parts import main_part
-from .runtime.verify import verify_engine
+from .plan_file import StagedPlan, compile_plan, refuse_plugins, staged_plan
 from .sources.names import default_target, refuse_wrong_path
-from .sources.onnx_file import read_source
 from .sources.source import Source, read_model
 
 if TYPE_CHECKING:
     from .sources.text.model import TextModel
 
 logger = logging.getLogger("serrate")
-
-
-class _Draft(NamedTuple):
-    """A folder that holds a graph and is not yet an engine."""
-
-    folder: Path
-    cases: Sequence[Case]
-    long: LongCase | None
-    # The ONNX file, to ask if the engine fails at its limits. TorchScript is not run there.
-    source: Path | None
-    options: BuildOptions
 
 
 def build_engine(
@@ -74,31 +56,47 @@ def build_engine(
     backends = backends_to_try(chosen.backend)
     target = default_target(model) if output is None else Path(output)
     folder.refuse_foreign_files(target)
-    with TemporaryDirectory(prefix="serrate-") as scratch, watched():
-        source = read_model(model, chosen, Path(scratch))
+    with ExitStack() as stack:
+        scratch = Path(stack.enter_context(TemporaryDirectory(prefix="serrate-")))
+        plan = stack.enter_context(staged_plan(Path(chosen.plan), target)) if chosen.plan else None
+        stack.enter_context(watched())
+        source = read_model(model, chosen, scratch)
+        plan_notes = _build_plan(source, plan) if plan else []
         with folder.staged_folder(target) as staging:
-            config, draft = _write_graph(source, backends[0], staging)
-            text = source.text
+            draft, text = _write_graph(source, backends[0], staging), source.text
             # Its weights make room for the engine's.
             del source
-            config = _compile_with_any(backends, config, draft)
+            config = compile_fastest(backends, draft)
             if text is not None:
-                config = _add_tokenizer(text, config, draft)
+                config = _add_tokenizer(text, config, staging, chosen)
             logger.info("writing %r", str(target))
-            folder.write_config(staging, config)
+            folder.write_config(staging, replace(config, notes=[*config.notes, *plan_notes]))
+        if plan:
+            plan.publish()
     return target
 
 
-def _write_graph(source: Source, backend: Backend, staging: Path) -> tuple[EngineConfig, _Draft]:
+def _build_plan(source: Source, plan: StagedPlan) -> list[str]:
+    """The same stages, on a graph that needs no runtime around it."""
+    logger.info("building the plan %r", str(plan.target))
+    source = replace(source, graph=copy_graph(source.graph))
+    return compile_plan(_write_graph(source, WHOLE_PLAN, plan.folder), plan.target)
+
+
+def _write_graph(source: Source, backend: Backend, staging: Path) -> Draft:
     """Rewrite the source, take its answers, set the precision, and write the graph and cases."""
     options, unpruned, pruning = source.options, None, []
     if options.sparsity == "prune":
         logger.info("pruning weights to 2:4")
         unpruned, pruning = copy_graph(source.graph), prune_weights(source.graph)
-    rewritten = rewrite_source(source.graph, options)
+    rewritten = rewrite_source(source.graph, options, alone=backend is WHOLE_PLAN)
+    if backend is WHOLE_PLAN:
+        refuse_plugins(rewritten.graph, source)
     rewritten.config.value_rules += source.rules
     precision, widened = _choose_precision(source, backend)
     device = BACKENDS["torch"].choose_device(None if "cuda" in backend.devices else "cpu")
+    if device.type == "cuda" and rewritten.config.plugins:
+        require_kernels(device)
     answers = reference_answers(source, unpruned, rewritten, precision, device)
     scaled = set_precision(rewritten, precision, answers.peaks)
     packed = [] if options.sparsity == "off" else pack_sparse_weights(rewritten.graph)
@@ -108,7 +106,8 @@ def _write_graph(source: Source, backend: Backend, staging: Path) -> tuple[Engin
     config = replace(rewritten.config, precision=precision, check=answers.record, notes=notes)
     if not options.no_check:
         write_cases(answers.cases, config, staging / folder.CASES, answers.long)
-    return config, _Draft(staging, answers.cases, answers.long, source.onnx_file, options)
+    at_limits = source.onnx_file if options.samples is None else None
+    return Draft(staging, config, answers.cases, answers.long, at_limits)
 
 
 def _choose_precision(source: Source, backend: Backend) -> tuple[str, list[str]]:
@@ -121,63 +120,12 @@ def _choose_precision(source: Source, backend: Backend) -> tuple[str, list[str]]
     return "fp32", [f"precision: fp32, not {wanted}, as ONNX Runtime runs on the CPU"]
 
 
-def _compile_with_any(
-    backends: Sequence[Backend], config: EngineConfig, draft: _Draft
+def _add_tokenizer(
+    text: "TextModel", config: EngineConfig, staging: Path, options: BuildOptions
 ) -> EngineConfig:
-    backend, *others = backends
-    try:
-        return _compile(backend, config, draft)
-    except (BackendError, CheckError) as error:
-        if not others:
-            raise
-        logger.warning("TensorRT failed, so the %s backend is used: %s", others[0].name, error)
-        notes = [*config.notes, f"{backend.name}: not used, because {error}"]
-    for path in draft.folder.iterdir():
-        if path.name not in (folder.GRAPH, folder.WEIGHTS, folder.CASES):
-            path.unlink()
-    return _compile_with_any(others, replace(config, notes=notes), draft)
-
-
-def _compile(backend: Backend, config: EngineConfig, draft: _Draft) -> EngineConfig:
-    """Compile and check what was written, so that the check sees what a load will."""
-    staging, cases, long, source, options = draft
-    graph = read_graph(staging / folder.GRAPH)
-    notes = backend.compile(*main_part(graph, config.limits), staging, config.workspace_bytes)
-    config = replace(
-        config, backend=backend.name, tensorrt=backend.platform(), notes=[*config.notes, *notes]
-    )
-    if "cpu" not in backend.devices and not torch.cuda.is_available():
-        return with_proof(graph, config)
-    logger.info("loading the %s engine", backend.name)
-    try:
-        engine = engine_from_graph(graph, config, backend.choose_device(), staging, staging)
-    except EngineError as error:
-        raise BackendError(str(error)) from error
-    with engine:
-        notes = [*config.notes, *choice_notes(engine.programs), *_slow_notes(engine, backend)]
-        if options.no_check:
-            return with_proof(graph, replace(config, notes=notes))
-        logger.info("checking it against the source model")
-        record = verify_engine(engine, cases, long)
-        if options.samples is None and source is not None:
-            logger.info("running it at its limits")
-            largest, short = verify_largest(engine, cases, partial(read_source, source))
-            record, notes = replace(record, largest=largest), [*notes, *short]
-    return with_proof(graph, replace(config, notes=notes, check=record))
-
-
-def _slow_notes(engine: Engine, backend: Backend) -> list[str]:
-    steps = engine.slow_steps() if "cuda" in backend.devices else []
-    if engine.device.type == "cuda":
-        return [f"no CUDA graph: {step}" for step in steps]
-    return [f"fallback: {step}, in ONNX Runtime" for step in steps if step.endswith("the CPU")]
-
-
-def _add_tokenizer(text: "TextModel", config: EngineConfig, draft: _Draft) -> EngineConfig:
     """Store the tokenizer, and check the whole engine from text to answer."""
     from .sources.text.quiet import libraries_quiet
 
-    staging, options = draft.folder, draft.options
     tokenizer = text.loaded.tokenizer.backend_tokenizer.to_str()
     (staging / folder.TOKENIZER).write_text(tokenizer, encoding="utf-8")
     config = replace(config, text=text.config)

@@ -30,12 +30,13 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("model", nargs="?", help="an ONNX or TorchScript file, a model's folder, or a hub name")
     add("-o", "--output", "--saveEngine", metavar="DIR", help="default: MODEL.engine beside it")
+    add("--plan", metavar="FILE", help="also write one TensorRT plan for the whole model")
     add(
         "--backend",
         type=str.lower,
         choices=BACKENDS,
         default="auto",
-        help="auto: TensorRT if it supports this GPU, else torch on a GPU, else onnxruntime",
+        help="auto: on a GPU the faster of tensorrt and torch, else onnxruntime",
     )
     precision = parser.add_mutually_exclusive_group().add_argument
     precision(

@@ -11,6 +11,7 @@ import torch
 
 from ..plugins import OPS
 from .analysis.merging.proof import with_proof
+from .backends.machine import require_kernels
 from .backends.registry import BACKENDS
 from .config_fit import refuse_misfit
 from .errors import BuildError, EngineError
@@ -38,9 +39,18 @@ def load_engine(path: str | PathLike[str], device: str | torch.device | None = N
     backend = BACKENDS[config.backend]
     chosen = backend.choose_device(device)
     folder.verify_files(path, config)
+    for_gpu = "cuda" in backend.devices and config.check.device != device_name(torch.device("cpu"))
+    if for_gpu and device is None and chosen.type == "cpu":
+        logger.warning(
+            "%r was built for a GPU but PyTorch finds none, so it runs on the CPU; check the "
+            "driver and CUDA_VISIBLE_DEVICES, or ask for the device cpu",
+            str(path),
+        )
     try:
         with ExitStack() as stack:
             stack.enter_context(torch.cuda.device(chosen.index if chosen.type == "cuda" else -1))
+            if chosen.type == "cuda" and (backend.generates_kernels or config.plugins):
+                require_kernels(chosen)
             backend.require_available()
             graph, compiled, here = read_graph(path / folder.GRAPH), path, backend.platform()
             refuse_misfit(path, config, graph)
@@ -53,7 +63,7 @@ def load_engine(path: str | PathLike[str], device: str | torch.device | None = N
                     here,
                 )
                 compiled = Path(stack.enter_context(TemporaryDirectory(prefix="serrate-")))
-                backend.compile(*main_part(graph, config.limits), compiled, config.workspace_bytes)
+                backend.compile(*main_part(graph, config.limits), compiled, config)
             engine = engine_from_graph(
                 graph, replace(config, tensorrt=here), chosen, path, compiled
             )

@@ -47,6 +47,7 @@ class BuildOptions:
     pooling: str | None = None
     no_fusion: bool = False
     ignore_auto_map: bool = False
+    plan: str | PathLike[str] | None = None
 
     def __post_init__(self) -> None:
         named = {"backend": BACKENDS, "precision": (*PRECISION_NAMES, None), "sparsity": SPARSITIES}
@@ -57,6 +58,8 @@ class BuildOptions:
                 raise BuildError(
                     f"{name} is {given!r} but must be one of {', '.join(filter(None, choices))}"
                 )
+        if self.plan is not None and not (self.plan and isinstance(self.plan, str | PathLike)):
+            raise BuildError(f"plan is {self.plan!r} but must be a file's name, such as model.plan")
         for name in ("max_batch_size", "max_seq_len", "max_num_tokens", "workspace_bytes"):
             value = getattr(self, name)
             if value is not None and not (isinstance(value, int) and value >= 1):

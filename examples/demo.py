@@ -67,7 +67,7 @@ def serving(engine: Path) -> Iterator[str]:
             for line in server.stdout or ():
                 print(line, end="", flush=True)
                 if line.startswith("Ready:"):
-                    yield line.split()[-1]
+                    yield line.split()[2]
                     return
             sys.exit("serve-engine stopped before it was ready")
         finally:

@@ -2,28 +2,21 @@
 
     python examples/tensorrt_plugins.py
 
-With TensorRT 10 or 11 the plugin becomes a layer of a plan. TensorRT-RTX has no plugin layers, so
-there the program calls `enqueue` itself.
+With TensorRT 10 or 11 the plugin becomes a layer of a plan. With TensorRT-RTX the program calls
+`enqueue` itself. `run_plan.py` has the part that needs no Serrate.
 """
 
 import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from cuda.bindings import driver
+from run_plan import LOGGER, new_stream, on_device, run_plan, trt
 
 from serrate.engine_builder.backends.tensorrt import prepare_onnx
 from serrate.plugins import register_plugins
 from serrate.plugins.adapters.tensorrt import Operand, create_plugin, take_plugin_error
-
-try:
-    import tensorrt as trt
-except ModuleNotFoundError:
-    import tensorrt_rtx as trt
 
 HEADS, BUCKETS, LENGTH = 4, 32, 100
 
@@ -32,38 +25,6 @@ class AddBias(torch.nn.Module):
     def forward(self, scores: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
         queries, keys = scores.size(1), scores.size(2)
         return scores + torch.ops.tensorrt_llm.relative_position_bias(table, queries, keys)
-
-
-def checked(result: tuple[Any, ...]) -> Any:
-    if result[0] != driver.CUresult.CUDA_SUCCESS:
-        raise RuntimeError(f"CUDA answered {result[0].name}")
-    return result[-1]
-
-
-@contextmanager
-def new_stream() -> Iterator[int]:
-    # The plugins launch through PyTorch, so share its context: the device's primary one.
-    checked(driver.cuInit(0))
-    device = checked(driver.cuDeviceGet(0))
-    checked(driver.cuCtxSetCurrent(checked(driver.cuDevicePrimaryCtxRetain(device))))
-    stream = checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
-    try:
-        yield int(stream)
-    finally:
-        checked(driver.cuStreamDestroy(stream))
-
-
-@contextmanager
-def on_device(array: np.ndarray, stream: int) -> Iterator[int]:
-    """The address of a copy of `array` on the GPU, which is copied back on leaving."""
-    address = checked(driver.cuMemAlloc(array.nbytes))
-    try:
-        checked(driver.cuMemcpyHtoDAsync(address, array.ctypes.data, array.nbytes, stream))
-        yield int(address)
-        checked(driver.cuMemcpyDtoHAsync(array.ctypes.data, address, array.nbytes, stream))
-        checked(driver.cuStreamSynchronize(stream))
-    finally:
-        checked(driver.cuMemFree(address))
 
 
 def plan_from_model(scores: np.ndarray, table: np.ndarray, logger: Any) -> Any:
@@ -92,17 +53,8 @@ def plan_from_model(scores: np.ndarray, table: np.ndarray, logger: Any) -> Any:
 
 
 def as_a_layer(scores: np.ndarray, table: np.ndarray, stream: int) -> np.ndarray:
-    logger = trt.Logger(trt.Logger.ERROR)
-    runtime = trt.Runtime(logger)
-    engine = runtime.deserialize_cuda_engine(plan_from_model(scores, table, logger))
-    context, biased = engine.create_execution_context(), np.zeros_like(scores)
-    context.set_input_shape("scores", scores.shape)
-    with ExitStack() as stack:
-        for name, array in {"scores": scores, "table": table, "biased": biased}.items():
-            context.set_tensor_address(name, stack.enter_context(on_device(array, stream)))
-        if not context.execute_async_v3(stream):
-            raise take_plugin_error() or RuntimeError("TensorRT could not run the plan")
-    return biased
+    plan = plan_from_model(scores, table, LOGGER)
+    return run_plan(plan, {"scores": scores, "table": table}, stream)["biased"]
 
 
 def by_enqueue(scores: np.ndarray, table: np.ndarray, stream: int) -> np.ndarray:

@@ -5,6 +5,7 @@ is called. The rest are aliases, which add nothing to a call's time.
 """
 # pyright: reportPrivateImportUsage=false, reportAttributeAccessIssue=false
 
+import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, update_wrapper
@@ -154,6 +155,23 @@ def triton_architecture() -> int:
     import triton
 
     return 90 if triton_interprets() else triton.runtime.driver.active.get_current_target().arch
+
+
+class _NeverRaised(Exception):
+    pass
+
+
+def out_of_resources() -> type[Exception]:
+    """For an `except` clause: Triton's `OutOfResources`, which is no `RuntimeError`."""
+    return getattr(sys.modules.get("triton"), "OutOfResources", _NeverRaised)
+
+
+def kernel_too_large(error: Any) -> RuntimeError:
+    """Triton's own message advises a change to the kernel, which a user cannot make."""
+    return RuntimeError(
+        f"a kernel needs {error.required} of {error.name} but this GPU has {error.limit}; use "
+        "fp16 or bf16, --no-fusion for attention, or another GPU"
+    )
 
 
 @cache

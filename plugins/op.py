@@ -10,7 +10,7 @@ import sympy
 import torch
 
 from .checks import check_offset_values, values_are_checked
-from .compat import parse_schema
+from .compat import kernel_too_large, out_of_resources, parse_schema
 
 NAMESPACE = "tensorrt_llm"
 
@@ -213,7 +213,10 @@ class Op:
         is_current = device.index == torch.cuda.current_device()
         with nullcontext() if is_current else torch.cuda.device(device):
             scratch = allocate(self.scratch(*arguments), device)
-            self.launch(outputs, scratch, *arguments, **(prepared or {}))
+            try:
+                self.launch(outputs, scratch, *arguments, **(prepared or {}))
+            except out_of_resources() as error:
+                raise kernel_too_large(error) from error
         return outputs
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from ..errors import EngineError
-from ..format.config import Platform, Ranges
+from ..format.config import EngineConfig, Platform, Ranges
 from ..graph.ir import Graph
 from ..options import PRECISION_NAMES
 from .program import Program
@@ -18,6 +18,8 @@ class Backend(ABC):
     # The kinds of device that it runs on.
     devices: tuple[str, ...]
     precisions: tuple[str, ...] = PRECISION_NAMES
+    # Whether it runs Triton kernels on a GPU even for a graph with no plugin.
+    generates_kernels = False
 
     @property
     def around(self) -> "Backend":
@@ -28,12 +30,16 @@ class Backend(ABC):
         """Raises `BackendError`, with the remedy, if it cannot compile on this machine."""
         return
 
+    def why_not_here(self) -> str | None:
+        """Why this machine cannot run what it compiles. The check then waits."""
+        return None if "cpu" in self.devices or torch.cuda.is_available() else "there is no GPU"
+
     def platform(self) -> Platform | None:
         """What its compiled files are tied to. A load on another platform compiles again."""
         return None
 
     def compile(
-        self, graph: Graph, ranges: Ranges, folder: Path, workspace_bytes: int | None
+        self, graph: Graph, ranges: Ranges, folder: Path, config: EngineConfig
     ) -> list[str]:
         """Write the files that `load` needs beside the graph, and return notes for the report."""
         return []

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from ...plugins.compat import kernel_too_large, out_of_resources
 from ..report import listed
 
 Tensors = Sequence[torch.Tensor]
@@ -56,9 +57,11 @@ class Program:
         """Call it under `exact_arithmetic`, with contiguous tensors on the program's device."""
         values = dict(zip(self.inputs, tensors, strict=True))
         for step, finished in zip(self.steps, self._finished, strict=True):
-            values.update(
-                zip(step.outputs, step.run(*[values[name] for name in step.inputs]), strict=True)
-            )
+            try:
+                read = map(values.__getitem__, step.inputs)
+                values.update(zip(step.outputs, step.run(*read), strict=True))
+            except out_of_resources() as error:
+                raise kernel_too_large(error) from error
             for name in finished:
                 del values[name]
         return [values[name] for name in self.outputs]

@@ -1,33 +1,28 @@
 """The backends by name, and which of them `--backend auto` tries."""
 
-import logging
+from collections.abc import Sequence
 from importlib.util import find_spec
 
 import torch
 
-from ..errors import BackendError
 from .base import Backend
+from .machine import require_kernels
 from .onnxruntime import ONNXRUNTIME
 from .pytorch.backend import TORCH
 from .tensorrt.backend import TENSORRT
 
 BACKENDS = {backend.name: backend for backend in (TENSORRT, TORCH, ONNXRUNTIME)}
 
-logger = logging.getLogger("serrate")
 
-
-def backends_to_try(asked: str) -> list[Backend]:
-    """A build takes the first of these that compiles and passes the check."""
+def backends_to_try(asked: str) -> Sequence[Backend]:
+    """A build keeps the faster of these. Raises `BackendError` if this machine cannot build."""
     if asked != "auto":
-        BACKENDS[asked].require_available()
-        return [BACKENDS[asked]]
-    if not torch.cuda.is_available():
-        return [ONNXRUNTIME]
-    if not any(map(find_spec, ("tensorrt", "tensorrt_rtx"))):
-        return [TORCH]
-    try:
-        TENSORRT.require_available()
-    except BackendError as error:
-        logger.warning("TensorRT cannot be used, so the torch backend is: %s", error)
-        return [TORCH]
-    return [TENSORRT, TORCH]
+        backends = [BACKENDS[asked]]
+    elif torch.cuda.is_available():
+        backends = [TENSORRT] * any(map(find_spec, ("tensorrt", "tensorrt_rtx"))) + [TORCH]
+    else:
+        backends = [ONNXRUNTIME]
+    if backends[-1].generates_kernels and torch.cuda.is_available():
+        require_kernels(torch.device("cuda"))
+    backends[-1].require_available()
+    return backends

@@ -62,6 +62,10 @@ def long_sizes(
     return _within_budget(config, sizes, None)
 
 
+def smallest_sizes(config: EngineConfig) -> dict[str, int]:
+    return _sizes(config, 1, 1)
+
+
 def usual_sizes(config: EngineConfig) -> dict[str, int]:
     return _within_budget(config, {name: s.opt for name, s in config.limits.dims.items()}, None)
 

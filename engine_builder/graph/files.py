@@ -176,7 +176,9 @@ def model_from_graph(
     )
 
 
-def write_graph(graph: Graph, path: Path, weights_name: str, inner_shapes: bool = True) -> None:
+def write_graph(
+    graph: Graph, path: Path, weights_name: str, inner_shapes: bool = True, opened: bool = False
+) -> None:
     """Write the graph to `path` and its large weights to one file beside it."""
     with open(path.parent / weights_name, "wb") as weights:
 
@@ -186,7 +188,8 @@ def write_graph(graph: Graph, path: Path, weights_name: str, inner_shapes: bool 
             weights.write(values.reshape(-1).view(np.uint8).data)
             return {"location": weights_name, "offset": str(offset), "length": str(values.nbytes)}
 
-        path.write_bytes(model_from_graph(graph, store, inner_shapes).SerializeToString())
+        model = model_from_graph(graph, store, inner_shapes, opened=opened)
+        path.write_bytes(model.SerializeToString())
 
 
 def read_graph(path: Path) -> Graph:

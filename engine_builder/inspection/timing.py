@@ -1,10 +1,8 @@
 """Times an engine's whole run, and then each of its steps alone."""
 
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from statistics import median
-from typing import Any
 
 import torch
 
@@ -13,19 +11,16 @@ from ..batching.draw import Inputs, draw_inputs
 from ..batching.validate import InputRules
 from ..check.answers import read_samples
 from ..check.sizes import usual_sizes
+from ..check.speed import WARM_UPS, on_device, timed
 from ..errors import InputError, SerrateError
 from ..format import folder
 from ..format.cases import read_cases
 from ..format.dims import parse_dim, shape_at
-from ..graph.conversions import tensor_from_array
 from ..graph.files import read_graph
 from ..options import sizes_from_shapes
 from ..runtime.assemble import device_name, runner_from_graph
 from ..runtime.engine import Engine
 from ..runtime.verify import describe_sizes
-
-# Kernels compile in the first run, and a shape gets its CUDA graph in the second.
-_WARM_UPS = 3
 
 
 def timing_inputs(engine: Engine, shapes: str | None, samples: str | None) -> Inputs:
@@ -48,15 +43,15 @@ def timing_inputs(engine: Engine, shapes: str | None, samples: str | None) -> In
 
 
 def timing_lines(engine: Engine, inputs: Inputs, runs: int) -> Iterator[str]:
-    tensors = {name: tensor_from_array(array).to(engine.device) for name, array in inputs.items()}
+    tensors = on_device(inputs, engine.device)
     whole: list[float] = []
-    run = _timed(engine.run, engine.device, whole)
+    run = timed(engine.run, engine.device, whole)
     stepped, steps = _with_timed_steps(engine)
     for function in (run, stepped.run):
-        for _ in range(_WARM_UPS + runs):
+        for _ in range(WARM_UPS + runs):
             function(tensors)
-    medians = [(label, median(times[_WARM_UPS:])) for label, times in steps]
-    total, whole = sum(each for _, each in medians), whole[_WARM_UPS:]
+    medians = [(label, median(times[WARM_UPS:])) for label, times in steps]
+    total, whole = sum(each for _, each in medians), whole[WARM_UPS:]
     yield (
         f"microseconds on {device_name(engine.device)} at "
         f"{describe_sizes(engine.validate(inputs))}, median of {runs}:"
@@ -67,37 +62,21 @@ def timing_lines(engine: Engine, inputs: Inputs, runs: int) -> Iterator[str]:
     yield f"{median(whole):13,.1f} {'':6}  the whole run ({min(whole):,.1f} to {max(whole):,.1f})"
 
 
-def _timed(function: Callable[..., Any], device: torch.device, times: list[float]) -> Any:
-    def wait() -> None:
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
-
-    def timed(*arguments: Any) -> Any:
-        wait()
-        start = time.perf_counter()
-        result = function(*arguments)
-        wait()
-        times.append(1e6 * (time.perf_counter() - start))
-        return result
-
-    return timed
-
-
 def _with_timed_steps(engine: Engine) -> tuple[Engine, Sequence[tuple[str, list[float]]]]:
     """A second engine on the same steps and weights, with no CUDA graph to hide them."""
     steps: list[tuple[str, list[float]]] = []
     graph, config, device = read_graph(engine.path / folder.GRAPH), engine.config, engine.device
 
-    def timed(step: Step) -> Step:
+    def with_timer(step: Step) -> Step:
         steps.append((step.summary or step.label, times := []))
-        run = _timed(step.run, engine.device, times)
+        run = timed(step.run, engine.device, times)
         return replace(step, run=run, uncapturable="is being timed", fork=None)
 
     programs = iter(engine.programs)
 
     def load(*_: object) -> Program:
         program = next(programs)
-        return Program([*map(timed, program.steps)], program.inputs, program.outputs)
+        return Program([*map(with_timer, program.steps)], program.inputs, program.outputs)
 
     runner = runner_from_graph(graph, config, device, load)
     return Engine(engine.path, config, device, runner, set()), steps

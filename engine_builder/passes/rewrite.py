@@ -40,8 +40,11 @@ class Rewritten:
     keeps: list[Tensor]
 
 
-def rewrite_source(source: Graph, options: BuildOptions) -> Rewritten:
-    """Every pass but precision. `source` stays as it is."""
+def rewrite_source(source: Graph, options: BuildOptions, alone: bool = False) -> Rewritten:
+    """Every pass but precision. `source` stays as it is.
+
+    A graph that will run `alone`, with no runtime, keeps its padding and gains no outputs.
+    """
     graph = copy_graph(source)
     logger.info("folding constants and inferring shapes")
     declared = declare_jagged(
@@ -60,14 +63,15 @@ def rewrite_source(source: Graph, options: BuildOptions) -> Rewritten:
         fusion = fuse_attention(graph, limits)
     collapse_layouts(graph)
     padding, masks = find_padding(graph, fusion.layers, rules, limits)
-    computed = watch_computed_values(graph, {id(layer.node) for layer in fusion.layers})
+    trusted = {id(layer.node) for layer in fusion.layers}
+    computed = [] if alone else watch_computed_values(graph, trusted)
     notes = ["attention: left as written (--no-fusion)"] if options.no_fusion else fusion.notes()
-    if fusion.layers:
+    if fusion.layers and not alone:
         packing = pack_tokens(graph, fusion.layers, limits, padding, options.keep_padding)
         limits.counts_packed_tokens = packing.removed and len(limits.token_dims) == 1
         notes.append(packing.note)
     independent = False
-    if jagged := describe_jagged(layout):
+    if not alone and (jagged := describe_jagged(layout)):
         notes += jagged
         try:
             require_independent_rows(graph, layout)

@@ -46,6 +46,10 @@ def engine_from_graph(
             f"the engine does not fit in the GPU's memory ({first_line(error)}); build it with a "
             "smaller --max-num-tokens or a narrower --precision"
         ) from None
+    except RuntimeError as error:
+        raise BackendError(
+            f"the {backend.name} engine fails to start: {first_line(error)}"
+        ) from error
     return Engine(path, config, device, runner, constant_outputs)
 
 

@@ -9,7 +9,8 @@ from typing import Any
 
 from ..op import NAMESPACE, OPS
 from .tensorrt_call import Operand, fields_from_arguments
-from .tensorrt_plugin import VERSION, creator_class, has_plugin_layers, take_plugin_error
+from .tensorrt_flavours import has_plugin_layers, release
+from .tensorrt_plugin import VERSION, creator_class, take_plugin_error
 from .tensorrt_values import Fields, TensorRT
 
 __all__ = ["Operand", "create_plugin", "register_plugins", "take_plugin_error"]
@@ -44,7 +45,7 @@ def register_plugins(trt: TensorRT = None) -> dict[str, Any]:
     """
     trt = trt or import_tensorrt()
     oldest = OLDEST.get(trt.__name__, (10, 16))
-    if tuple(map(int, trt.__version__.split(".")[:2])) < oldest:
+    if release(trt) < oldest:
         raise RuntimeError(
             f"{trt.__name__} is version {trt.__version__} but must be at least "
             f"{oldest[0]}.{oldest[1]}; upgrade it"

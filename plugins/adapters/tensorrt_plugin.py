@@ -16,6 +16,7 @@ import torch
 
 from ..op import NAMESPACE, Op, Spec
 from .tensorrt_call import Launch, PluginCall, carried, field_kinds, tensor_at
+from .tensorrt_flavours import why_no_plugins
 from .tensorrt_values import Dimensions, Fields, TensorRT, read_fields, torch_types, trt_type
 
 VERSION = "1"
@@ -42,10 +43,6 @@ def _keeps_error(method: Callable[..., Any]) -> Callable[..., Any]:
             raise
 
     return guarded
-
-
-def has_plugin_layers(trt: TensorRT) -> bool:
-    return hasattr(getattr(trt, "INetworkDefinition", None), "add_plugin_v3")
 
 
 @dataclass
@@ -195,11 +192,10 @@ class Creator:
     def create_plugin(self, name: str, field_collection: Any, phase: Any) -> Plugin:
         fields = read_fields(self._op.name, self._kinds, field_collection or ())
         call, building = PluginCall(self._op, fields), phase != self.trt.TensorRTPhase.RUNTIME
-        if building and not has_plugin_layers(self.trt):
-            # Given a plugin, TensorRT-RTX's parser aborts the process.
+        if building and (reason := why_no_plugins(self.trt)):
+            # Given a plugin that it cannot add, TensorRT-RTX's parser aborts the process.
             raise NotImplementedError(
-                f"{self.trt.__name__} cannot put a plugin in a network, so {name!r}, a call of "
-                f"{self._op.name} with {fields}, needs build-engine or full TensorRT"
+                f"cannot add {name!r}, a call of {self._op.name} with {fields}: {reason}"
             )
         # The builder times plugins on arbitrary values, so it must prepare nothing.
         preparation = _Preparation() if call.can_prepare and not building else None

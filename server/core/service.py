@@ -14,6 +14,7 @@ from ...engine_builder.batching.plan import Arrays, Planner
 from ...engine_builder.batching.tokenizer import TextTokenizer
 from ...engine_builder.errors import EngineError, InputError, SerrateError, first_line
 from ...engine_builder.load import load_engine
+from ...engine_builder.runtime.assemble import device_name
 from ...engine_builder.runtime.engine import Engine
 from .batcher import Batcher, BatchExecutor, Result
 from .errors import DeviceLostError
@@ -41,7 +42,7 @@ class ModelService:
         on_device_lost: Callable[[str], None],
     ) -> None:
         self._engine, self.tokenizer = _load_consistently(folder, settings.device)
-        self.config = self._engine.config
+        self.config, self.device_name = self._engine.config, device_name(self._engine.device)
         self.signature = signature_from_config(name, self.config)
         if settings.no_merging:
             self.signature = replace(self.signature, merges_requests=False)

@@ -83,9 +83,10 @@ def serve(app: ASGIApp, repository: Repository, listener: socket.socket) -> None
         print(f"Listening on {url}", flush=True)
         repository.load_all()
         for name in repository.folders:
-            text = repository.loaded[name].config.text
-            more = f" or {text.route}" if text else ""
-            print(f"Ready: POST {url}/v2/models/{quote(name)}/infer{more}", flush=True)
+            service = repository.loaded[name]
+            more = f" or {service.config.text.route}" if service.config.text else ""
+            routes = f"{url}/v2/models/{quote(name)}/infer{more}"
+            print(f"Ready: POST {routes} on {service.device_name}", flush=True)
         repository.ended.wait()
         if repository.device_fault is not None:
             raise ServeError(f"the GPU has failed ({repository.device_fault}); start again")

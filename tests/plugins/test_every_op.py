@@ -195,6 +195,13 @@ def test_compiles_for_hopper_and_never_again_for_a_new_size(op, case, compiler):
         assert kernels(size) <= first
 
 
+@pytest.mark.parametrize(("capability", "kib"), [(86, 99), (89, 99), (100, 227)])
+def test_compiles_for_other_gpus_and_fits_their_shared_memory(op, case, compiler, capability, kib):
+    arguments = case.arguments(9, dtype=torch.bfloat16)
+    shared = compiler.call(op_worker.compile_kernels, op.name, arguments, capability)
+    assert bool(shared) == case.has_kernel and max(shared.values(), default=0) <= kib * 1024
+
+
 @pytest.mark.gpu
 def test_runs_on_the_current_stream(op, case):
     arguments, fresh = case.arguments(70, "cuda"), case.arguments(70, "cuda", seed=1)

@@ -216,6 +216,7 @@ def _filled(small: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 class TorchBackend(Backend):
     name, devices = "torch", ("cpu", "cuda")
+    generates_kernels = True
 
     def load(self, graph: Graph, ranges: Ranges, folder: Path, device: torch.device) -> Program:
         return program_from_graph(graph, device)

@@ -9,7 +9,7 @@ import torch
 
 from ....plugins import OPS
 from ...errors import EngineError
-from ...format.config import Platform, Ranges
+from ...format.config import EngineConfig, Platform, Ranges
 from ...format.dims import parse_dim
 from ...graph.edit import Editor, graph_from_nodes
 from ...graph.ir import Graph, Node
@@ -49,10 +49,10 @@ class TensorRTBackend(Backend):
         return current_platform()
 
     def compile(
-        self, graph: Graph, ranges: Ranges, folder: Path, workspace_bytes: int | None
+        self, graph: Graph, ranges: Ranges, folder: Path, config: EngineConfig
     ) -> list[str]:
         logger.info("compiling TensorRT plans")
-        return compile_plans(graph, ranges, folder, workspace_bytes)
+        return compile_plans(graph, ranges, folder, config.workspace_bytes, config.limits)
 
     def load(self, graph: Graph, ranges: Ranges, folder: Path, device: torch.device) -> Program:
         return program_from_plans(graph, ranges, folder, device)

@@ -13,9 +13,11 @@ from typing import Any
 import torch
 
 from ....plugins.adapters.tensorrt import take_plugin_error
+from ....plugins.adapters.tensorrt_flavours import is_rtx
 from ....plugins.adapters.tensorrt_values import TensorRT
 from ...errors import BackendError, first_line
 from ...format.config import Ranges
+from ...format.dims import is_static
 from ...graph.files import write_graph
 from ...graph.ir import Graph
 from ...graph.walk import describe
@@ -27,7 +29,6 @@ from .library import (
     flavour,
     forget_complaints,
     gpu_at,
-    is_rtx,
     library,
     shared_logger,
     shortened,
@@ -61,6 +62,8 @@ class Settings:
     gpu: Gpu | None
     workspace_bytes: int | None = None
     sparse_weights: bool = False
+    # What to advise when a build fails and no node is to blame.
+    remedy: str = "use --backend torch"
     # Set it to stop the builds that are running.
     cancelled: threading.Event = field(default_factory=threading.Event)
 
@@ -75,19 +78,22 @@ def write_plan(graph: Graph, profiles: Sequence[Ranges], settings: Settings, pat
     # A protobuf holds 2 GB at most, so the weights go through a file of their own.
     with TemporaryDirectory(dir=path.parent) as scratch:
         source = Path(scratch, "segment.onnx")
-        write_graph(graph, source, "weights", inner_shapes=False)
+        write_graph(graph, source, "weights", inner_shapes=False, opened=True)
         if not parser.parse_from_file(str(source)):
-            raise _parse_error(parser, graph)
+            raise _parse_error(parser, graph, settings.remedy)
         _refuse_shape_inputs(network, graph)
-        for ranges in profiles:
-            config.add_optimization_profile(_profile(builder, graph, ranges))
+        for shapes in _distinct_corners(graph, profiles):
+            profile = builder.create_optimization_profile()
+            for name, corners in shapes.items():
+                profile.set_shape(name, *corners)
+            config.add_optimization_profile(profile)
         plan = _build(builder, network, config, settings)
     if plan is None:
         reason = complaint()
         raise BuildFailed(
             f"{flavour(trt)} cannot build the plan that ends with {describe(graph.nodes[-1])}: "
             f"{reason}. If a shape is at fault, set the limits with --min-shapes, --opt-shapes and "
-            "--max-shapes; otherwise use --backend torch",
+            f"--max-shapes; otherwise {settings.remedy}",
             reason,
         )
     path.write_bytes(plan)
@@ -125,12 +131,11 @@ def _config(builder: Any, settings: Settings) -> Any:
     return config
 
 
-def _profile(builder: Any, graph: Graph, ranges: Ranges) -> Any:
-    profile = builder.create_optimization_profile()
-    for tensor in graph.inputs:
-        if not all(isinstance(dim, int) for dim in tensor.shape):
-            profile.set_shape(tensor.name, *corner_shapes(tensor.shape, ranges))
-    return profile
+def _distinct_corners(graph: Graph, profiles: Sequence[Ranges]) -> list[dict[str, Any]]:
+    """A segment may read none of the dimensions in which two profiles differ."""
+    dynamic = [tensor for tensor in graph.inputs if not is_static(tensor.shape)]
+    found = [{t.name: corner_shapes(t.shape, ranges) for t in dynamic} for ranges in profiles]
+    return [shapes for index, shapes in enumerate(found) if shapes not in found[:index]]
 
 
 def _build(builder: Any, network: Any, config: Any, settings: Settings) -> Any:
@@ -174,7 +179,7 @@ def _monitor(settings: Settings) -> Any:
     return Monitor()
 
 
-def _parse_error(parser: Any, graph: Graph) -> Exception:
+def _parse_error(parser: Any, graph: Graph, remedy: str) -> Exception:
     errors = [parser.get_error(index) for index in range(parser.num_errors)]
     known = {node.name for node in graph.nodes}
     reasons = {
@@ -190,14 +195,14 @@ def _parse_error(parser: Any, graph: Graph) -> Exception:
         return NodesRefused(reasons)
     return BackendError(
         f"TensorRT cannot parse the nodes up to {describe(graph.nodes[-1])}: "
-        f"{errors[0].desc() if errors else complaint()}; use --backend torch"
+        f"{errors[0].desc() if errors else complaint()}; {remedy}"
     )
 
 
 def _reason(error: Any) -> str:
     said = shortened(error.desc())
-    # The parser gives either message for an operator that it lacks altogether.
-    if said == "false" or "Plugin not found" in said:
+    # The parser gives any of these for an operator that it lacks altogether.
+    if said == "false" or ("plugin" in said.lower() and "not found" in said):
         return "TensorRT has no such operator"
     return f"TensorRT says: {said[:200]}"
 
@@ -209,6 +214,15 @@ def _refuse_shape_inputs(network: Any, graph: Graph) -> None:
     readers = [node for tensor in graph.inputs if tensor.name in needed for node in tensor.outputs]
     if readers:
         raise NodesRefused({node.name: "a shape depends on its values" for node in readers})
+
+
+def require_target(settings: Settings) -> None:
+    if settings.gpu is None and not is_rtx(settings.trt):
+        raise BackendError(
+            "TensorRT builds on the GPU that will run the engine, and PyTorch finds none; build "
+            "there, or use TensorRT-RTX, which builds without one: run "
+            "pip install '.[tensorrt-rtx]' in Serrate's folder"
+        )
 
 
 def require_usable() -> None:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from ....plugins.adapters.tensorrt import import_tensorrt, register_plugins, take_plugin_error
+from ....plugins.adapters.tensorrt_flavours import is_rtx
 from ....plugins.adapters.tensorrt_values import TensorRT
 from ...errors import BackendError, first_line
 from ...format.config import Platform
@@ -36,10 +37,6 @@ def library() -> TensorRT:
     except (ImportError, OSError, RuntimeError) as error:
         raise BackendError(f"cannot load TensorRT: {first_line(error)}") from error
     return trt
-
-
-def is_rtx(trt: TensorRT) -> bool:
-    return trt.__name__ == "tensorrt_rtx"
 
 
 def flavour(trt: TensorRT) -> str:

@@ -8,7 +8,7 @@ from ....plugins.op import Op
 from ...format.config import Ranges
 from ...format.dims import Dim, is_known
 from ...format.dtypes import BOOL, FLOATS, INT32, INT64
-from ...graph.control_flow import is_control
+from ...graph.control_flow import holds_plugins, is_control
 from ...graph.edit import Editor, copy_graph
 from ...graph.ir import Graph, Node
 from ...graph.plugin_nodes import op_of, size_positions
@@ -58,23 +58,43 @@ def _reshapes_for_plugin(node: Node) -> bool:
     return bool(source and op_of(source)) or (bool(readers) and all(map(op_of, readers)))
 
 
+def whole_plan_obstacles(graph: Graph, ranges: Ranges) -> dict[str, str]:
+    """A plan that stands alone may hold control flow, and shapes that depend on values."""
+    placement = Placement(True, _size_values(graph, ranges))
+    found = {
+        node.name: "it holds a plugin" if holds_plugins(node) else _lack(node, placement)
+        for node in graph.nodes
+    }
+    return {name: reason for name, reason in found.items() if reason}
+
+
 def _obstacle(node: Node, ranges: Ranges, placement: Placement) -> str | None:
-    op = op_of(node)
     if is_control(node):
         return "it is control flow, which runs on the CPU"
-    if node.domain and op is None:
+    return _lack(node, placement) or _shape_obstacle(node, ranges)
+
+
+def _lack(node: Node, placement: Placement) -> str | None:
+    op = op_of(node)
+    if node.domain and op is None and not is_control(node):
         return f"TensorRT has no operators of the domain {node.domain!r}"
-    allowed = (*COMPUTED, *BYTES) if op or node.op in _TAKE_BYTES else COMPUTED
+    takes_bytes = op or node.op in _TAKE_BYTES or node.op in SHAPE_READERS
+    allowed = (*COMPUTED, *BYTES) if takes_bytes else COMPUTED
     for tensor in present([*node.inputs, *node.outputs]):
         if tensor.dtype is None or tensor.dtype not in allowed:
             return f"TensorRT does not compute in {tensor.dtype or 'an unknown type'}"
+        if (rank := len(tensor.shape or ())) > MAX_RANK:
+            return f"a tensor has {rank} axes and TensorRT allows {MAX_RANK}"
+    return _plugin_obstacle(node, op, placement) if op else None
+
+
+def _shape_obstacle(node: Node, ranges: Ranges) -> str | None:
+    for tensor in present([*node.inputs, *node.outputs]):
         if tensor.shape is None or not is_known(tensor.shape, ranges):
             return "a shape does not follow from the shapes of the inputs"
         if not fits_profile(tensor.shape, ranges):
             return f"no profile covers the shape {list(tensor.shape)}"
-        if len(tensor.shape) > MAX_RANK:
-            return f"a tensor has {len(tensor.shape)} axes and TensorRT allows {MAX_RANK}"
-    return _plugin_obstacle(node, op, placement) if op else None
+    return None
 
 
 def _plugin_obstacle(node: Node, op: Op, placement: Placement) -> str | None:

@@ -4,17 +4,19 @@ the plans and CUDA graphs of an engine share that memory."""
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
 
 from ....plugins.adapters.tensorrt import take_plugin_error
 from ....plugins.adapters.tensorrt_call import ALIGNMENT
+from ....plugins.adapters.tensorrt_flavours import is_rtx
 from ....plugins.adapters.tensorrt_values import TensorRT, torch_types
 from ...errors import EngineError
 from ..program import Run, Step
 from .cache_file import CacheFile
-from .library import complaint, forget_complaints, is_rtx
+from .library import complaint, forget_complaints
 from .manifest import StepRecord
 
 Shapes = tuple[tuple[int, ...], ...]
@@ -116,7 +118,8 @@ class Plan:
                 f"{sorted({*self.inputs, *self.outputs})}; build the engine again"
             )
         self.types = [torch_types(trt)[engine.get_tensor_dtype(name)] for name in self.outputs]
-        self._narrow = [
+        # All but the last, which a run takes if no other fits.
+        self._profiles = [
             [[*map(tuple, engine.get_tensor_profile_shape(name, index))] for name in self.inputs]
             for index in range(engine.num_optimization_profiles - 1)
         ]
@@ -125,22 +128,19 @@ class Plan:
         self.spare = torch.empty(ALIGNMENT, dtype=torch.uint8, device=device)
 
     def profile_for(self, shapes: Shapes) -> int:
-        for index, corners in enumerate(self._narrow):
+        for index, corners in enumerate(self._profiles):
             if all(
                 least <= size <= most
                 for shape, (smallest, _, largest) in zip(shapes, corners, strict=True)
                 for least, size, most in zip(smallest, shape, largest, strict=True)
             ):
                 return index
-        return len(self._narrow)
+        return len(self._profiles)
 
     def may_specialise(self, shapes: Shapes) -> bool:
         if len(self._specialised) < _MOST_SPECIALISED:
             self._specialised.add(shapes)
         return shapes in self._specialised
-
-    def activation_bytes(self, profile: int) -> int:
-        return self.engine.get_device_memory_size_for_profile_v2(profile)
 
     def step(self) -> Step:
         def fork() -> Run:
@@ -171,13 +171,14 @@ class _Runner:
         self._runs = 0
 
     def __call__(self, *tensors: torch.Tensor) -> Sequence[torch.Tensor]:
-        plan, stream = self._plan, torch.cuda.current_stream().cuda_stream
+        plan, current = self._plan, torch.cuda.current_stream()
+        stream = current if current.cuda_stream else _side_stream(plan.device)
         shapes = tuple(tuple(tensor.shape) for tensor in tensors)
         if plan.factory.remembers_shapes:
             self._meet(shapes)
         if (ready := self._ready) is None or ready.shapes != shapes:
             self._ready = ready = None
-            ready = self._ready = self._reshape(shapes, stream)
+            ready = self._ready = self._reshape(shapes, stream.cuda_stream)
         context, device = ready.context, plan.device
         inputs = [_bindable(tensor, device) for tensor in tensors]
         pairs = zip(ready.output_shapes, plan.types, strict=True)
@@ -189,7 +190,7 @@ class _Runner:
             for name, tensor in zip((*plan.inputs, *plan.outputs), (*inputs, *outputs), strict=True)
         ]
         take_plugin_error()
-        succeeded = all(bound) and context.execute_async_v3(stream)
+        succeeded = all(bound) and _execute(context, stream, current)
         if (error := take_plugin_error()) is not None or not succeeded:
             # A context that has failed is in no known state.
             self._contexts, self._ready, said = {}, None, complaint()
@@ -217,10 +218,28 @@ class _Runner:
             sizes = [context.get_tensor_shape(name) for name in plan.outputs]
             # Inconsistent inputs give a shape of rank -1.
             if all(size.__len__() >= 0 and -1 not in tuple(size) for size in sizes):
-                needed = max(plan.activation_bytes(profile), ALIGNMENT)
+                needed = max(context.update_device_memory_size_for_shapes(), ALIGNMENT)
                 return _Ready(shapes, context, [tuple(size) for size in sizes], needed)
         given = dict(zip(plan.inputs, map(list, shapes), strict=True))
         raise ValueError(f"{plan.label} does not take the shapes {given}: {complaint()}")
+
+
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """Stands in for stream 0, on which TensorRT waits for the whole device, and so spoils any
+    capture in progress. Its priority takes it from another ring than the streams that capture.
+    """
+    return torch.cuda.Stream(device, priority=-1)
+
+
+def _execute(context: Any, stream: torch.cuda.Stream, current: torch.cuda.Stream) -> bool:
+    if stream is current:
+        return context.execute_async_v3(stream.cuda_stream)
+    stream.wait_stream(current)
+    try:
+        return context.execute_async_v3(stream.cuda_stream)
+    finally:
+        current.wait_stream(stream)
 
 
 def _bindable(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:

@@ -1,9 +1,10 @@
 """Optimisation profiles, from the tensors' shape expressions at the engine's limits."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from ...format.config import Range, Ranges
+from ....plugins.launcher import cdiv
+from ...format.config import Limits, Range, Ranges
 from ...format.dims import Dim, is_known, shape_at, size_of, symbols_in
 from ...format.markers import TOKENS
 
@@ -16,12 +17,51 @@ _FIXED = Range(128, 128, 128)
 _ENDS = ("min", "opt", "max")
 
 
-def profiles_from_ranges(ranges: Ranges, compiles_per_shape: bool) -> list[Ranges]:
-    """Narrowest first: a run takes the first that fits. The last covers every size."""
+def profiles_from_ranges(
+    ranges: Ranges, compiles_per_shape: bool, limits: Limits | None = None
+) -> list[Ranges]:
+    """A run takes the first that fits. Together they cover every size within the token budget."""
     tokens = ranges.get(TOKENS.name)
-    if tokens is None or tokens.opt <= _SHORT.max:
+    if tokens is not None and tokens.opt > _SHORT.max:
+        return [{**ranges, TOKENS.name: _FIXED if compiles_per_shape else _SHORT}, ranges]
+    return [ranges] if tokens is not None or limits is None else _by_batch(ranges, limits)
+
+
+def _by_batch(ranges: Ranges, limits: Limits) -> list[Ranges]:
+    """Padded inputs trade length for batch size. The profile of the usual shape comes first."""
+    pairs = [(b, n) for b, n in limits.token_dims if b != n and b in ranges and n in ranges]
+    if not pairs or limits.max_num_tokens is None:
         return [ranges]
-    return [{**ranges, TOKENS.name: _FIXED if compiles_per_shape else _SHORT}, ranges]
+    batch, budget = str(pairs[0][0]), limits.max_num_tokens
+    lengths = {str(length): ranges[str(length)] for rows, length in pairs if rows == batch}
+    longest, sizes = max(span.max for span in lengths.values()), ranges[batch]
+    profiles = []
+    for fewest, most in _batch_steps(sizes, budget // longest):
+        usual = sizes.opt if fewest <= sizes.opt <= most else most
+        profile = {**ranges, batch: Range(sizes.min, usual, most)}
+        for name, span in lengths.items():
+            opt, end = (_capped(span, budget // rows) for rows in (usual, fewest))
+            profile[name] = Range(span.min, min(span.opt, opt), end)
+        profiles.append(profile)
+    return sorted(profiles, key=lambda profile: profile[batch].opt != sizes.opt)
+
+
+def _batch_steps(batch: Range, whole_rows: int) -> Iterator[tuple[int, int]]:
+    """The first and last batch size of each profile. `whole_rows` fit at the longest length.
+
+    A profile is a box, so it must take its first batch's longest rows in its last batch too.
+    Doubling keeps that corner to twice the budget. Exact corners would need a profile for each
+    batch size, and each adds as much to the build and the plan as the first.
+    """
+    fewest, most = batch.min, max(whole_rows, batch.min)
+    while fewest <= batch.max:
+        yield fewest, min(most, batch.max)
+        fewest, most = most + 1, 2 * most
+
+
+def _capped(span: Range, size: int) -> int:
+    """A multiple of the least size, as a model that cuts its rows into windows needs."""
+    return min(span.max, max(cdiv(size, span.min), 1) * span.min)
 
 
 def corner_shapes(shape: Sequence[Dim], ranges: Ranges) -> list[tuple[int, ...]]:

@@ -15,7 +15,13 @@ import torch
 from torch.nn import functional
 
 from .....plugins.broadcast.broadcast_kernel import launch_broadcast
-from .....plugins.compat import cusparselt_compress, cusparselt_matmul, cusparselt_search, gpu_sleep
+from .....plugins.compat import (
+    cusparselt_compress,
+    cusparselt_matmul,
+    cusparselt_search,
+    gpu_sleep,
+    out_of_resources,
+)
 from .....plugins.sparse.linear import MOST_SPLITS
 from .....plugins.sparse.linear_kernel import launch_matmul
 from .....plugins.sparse.portable_kernel import launch_prune
@@ -205,7 +211,7 @@ def timed_spans(plan: Linear, weight: SparseWeight, dense: Matmul) -> Iterator[S
             if KERNEL_ROWS[-1] < last <= MOST_ROWS_SEARCHED:
                 algorithm = weight.searched(operands[0])
             yield timed_span(plan, weight, dense, (before + 1, last), algorithm, operands)
-        except (RuntimeError, AttributeError) as error:
+        except (RuntimeError, AttributeError, out_of_resources()) as error:
             reason = str(error).partition("\n")[0]
             logger.warning("2:4 layers stay dense past %d rows: %s", before, reason)
             return

@@ -110,7 +110,9 @@ def count_compiled_kernels():
     for name, capability in (
         ("rms norm", 80),
         ("lookups", 120),
-        ("gate", 80),
+        ("gate", 86),
+        ("residual", 89),
+        ("gate", 100),
         ("gate", 90),
         ("residual", 90),
     ):

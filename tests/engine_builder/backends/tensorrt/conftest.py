@@ -1,6 +1,7 @@
 import os
 
 import pytest
+from support.plans import plugin_parser
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -10,3 +11,9 @@ def cache_folder(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(os.environ, "SERRATE_CACHE_DIR", str(folder))
         yield folder
+
+
+@pytest.fixture(scope="session")
+def parser(tmp_path_factory):
+    with plugin_parser(tmp_path_factory.mktemp("links")) as worker:
+        yield worker

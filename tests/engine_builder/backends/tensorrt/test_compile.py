@@ -15,14 +15,13 @@ from support.tensorrt import needs_rtx, notes_of, op_onnx, steps_of
 
 from serrate.engine_builder import BuildError, EngineError, build_engine, load_engine
 from serrate.engine_builder.backends import tensorrt
-from serrate.engine_builder.backends.registry import BACKENDS, backends_to_try
-from serrate.engine_builder.backends.tensorrt import backend
+from serrate.engine_builder.backends.registry import BACKENDS
 from serrate.engine_builder.backends.tensorrt.builder import Settings, _config
 from serrate.engine_builder.backends.tensorrt.cache_file import CacheFile
 from serrate.engine_builder.backends.tensorrt.library import create, library
 from serrate.engine_builder.backends.tensorrt.profiles import corner_shapes, profiles_from_ranges
 from serrate.engine_builder.errors import BackendError
-from serrate.engine_builder.format.config import Range
+from serrate.engine_builder.format.config import Limits, Range
 from serrate.engine_builder.format.dims import parse_dim
 from serrate.engine_builder.format.folder import GRAPH, read_config
 from serrate.engine_builder.graph.files import read_graph
@@ -167,19 +166,6 @@ def test_auto_warns_and_takes_the_next_backend_when_tensorrt_fails(tmp_path, cap
     assert not [file for file in path.iterdir() if "plan" in file.name or "partial" in file.name]
 
 
-def test_auto_warns_and_takes_torch_on_a_gpu_that_tensorrt_refuses(caplog, monkeypatch):
-    def refuse():
-        raise BackendError("it has no kernels for this GPU")
-
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(backend, "current_platform", lambda: None)
-    monkeypatch.setattr(backend, "require_usable", refuse)
-    assert backends_to_try("auto") == [BACKENDS["torch"]]
-    assert "TensorRT cannot be used" in caplog.text and "no kernels" in caplog.text
-    with pytest.raises(BackendError, match="no kernels"):
-        backends_to_try("tensorrt")
-
-
 def test_the_workspace_limit_reaches_the_builder():
     trt = library()
     builder = create(trt, "Builder")
@@ -228,6 +214,26 @@ def test_profiles_come_from_the_shape_expressions():
         ranges | {"_tokens": Range(128, 128, 128)},
         ranges,
     ]
+
+
+@pytest.mark.parametrize(
+    ("batch", "length", "budget", "count"),
+    [
+        (Range(1, 8, 64), Range(1, 512, 4096), 16384, 5),
+        (Range(3, 3, 50), Range(16, 64, 512), 1536, 6),
+        (Range(1, 8, 8), Range(1, 512, 512), 4096, 1),
+    ],
+)
+def test_padded_inputs_get_profiles_that_follow_the_token_budget(batch, length, budget, count):
+    limits = Limits({"b": batch, "n": length}, budget, [("b", "n")])
+    profiles = [(p["b"], p["n"]) for p in profiles_from_ranges(limits.dims, True, limits)]
+    assert len(profiles) == count and profiles[0][0].opt == batch.opt
+    for b, n in profiles:
+        assert b.max * n.max <= 2 * budget and b.opt * n.opt <= budget + b.opt * (length.min - 1)
+        assert b.min <= b.opt <= b.max and n.min <= n.opt <= n.max and n.max % length.min == 0
+    for rows in range(batch.min, batch.max + 1):
+        longest = min(length.max, budget // rows)
+        assert any(b.min <= rows <= b.max and longest <= n.max for b, n in profiles)
 
 
 def test_a_cache_that_is_damaged_or_cannot_be_written_is_empty(tmp_path, monkeypatch):

@@ -6,19 +6,22 @@ import json
 import logging
 import os
 import shutil
+import threading
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
+from support.failing_backends import Mistranslating
 from support.graphs.small import hugging_face, padded_batch, unmasked_error, write_model
 from support.models.text import tiny_model, tiny_onnx
 from support.op_cases.registry import CASES, MODELLED
 from support.servers.serving import serving
 from support.tensorrt import needs_any, notes_of, op_onnx
 
-from serrate.engine_builder import CheckError, EngineError, InputError, build_engine, load_engine
-from serrate.engine_builder.backends.tensorrt import compile as compiling
+from serrate.engine_builder import EngineError, InputError, build_engine, load_engine
+from serrate.engine_builder.backends import registry
 from serrate.engine_builder.backends.tensorrt import plan_step
 from serrate.engine_builder.inspection.cli import main as inspect_engine
 from serrate.engine_builder.runtime.cuda_graphs import buckets
@@ -213,18 +216,57 @@ def test_a_damaged_plan_is_an_error_even_with_a_matching_checksum(path, tmp_path
 
 
 def test_auto_warns_and_takes_torch_when_a_plan_fails_the_check(tmp_path, caplog, monkeypatch):
-    def mistranslate(part):
-        for node in part.nodes:
-            node.op = "Cos" if node.op == "Sin" else node.op
-
-    monkeypatch.setattr(compiling, "make_plugin_layers", mistranslate)
+    monkeypatch.setattr(registry, "TENSORRT", Mistranslating())
     model = write_model(tmp_path, "g (float[n] x) => (float[n] y) { y = Sin(x) }")
-    with pytest.raises(CheckError):
-        build_engine(model, backend="tensorrt")
     x = np.linspace(-1, 1, 9, dtype=np.float32)
     with load_engine(build_engine(model)) as engine:
-        assert engine.config.backend == "torch" and "TensorRT failed" in caplog.text
+        assert engine.config.backend == "torch" and "tensorrt engine differs" in caplog.text
         np.testing.assert_allclose(engine.run({"x": x})["y"], np.sin(x), atol=1e-6)
+
+
+def test_kept_padding_runs_in_every_profile_and_never_on_stream_0(tmp_path, monkeypatch):
+    streams, real = set(), plan_step._execute
+
+    def record(context, stream, current):
+        streams.add(stream.cuda_stream)
+        return real(context, stream, current)
+
+    monkeypatch.setattr(plan_step, "_execute", record)
+    path = build_engine(tiny_onnx("flan"), tmp_path / "e", no_fusion=True, **LIMITS)
+    with load_engine(path) as engine:
+        for lengths in ([256] * 4, [204] * 5, [113] * 9, [64] * 16, [3], [256] * 4):
+            batch = padded_batch(lengths)
+            expected = hugging_face(tiny_model("flan"), batch)
+            error = unmasked_error(engine.run(batch)[OUTPUT], expected, batch)
+            assert error < allowed_error(engine)
+    assert streams and 0 not in streams
+
+
+def test_two_engines_serve_under_load_while_one_reloads(path, tmp_path):
+    """The unfused one runs outside CUDA graphs while the other captures."""
+    unfused = build_engine(tiny_onnx("flan"), tmp_path / "unfused", no_fusion=True, **LIMITS)
+    batches = [padded_batch([1 + 7 * n % 200] * (1 + n % 4), seed=n) for n in range(40)]
+    answers = [hugging_face(tiny_model("flan"), batch) for batch in batches]
+    done = threading.Event()
+
+    def client(number):
+        errors = []
+        while not done.is_set():
+            index = (5 * number + len(errors)) % len(batches)
+            found = server.run(("flan", "unfused")[number % 2], batches[index])[OUTPUT]
+            errors.append(unmasked_error(found, answers[index], batches[index]))
+        return errors
+
+    with serving(path, unfused) as server, ThreadPoolExecutor(8) as pool:
+        clients = [pool.submit(client, number) for number in range(8)]
+        try:
+            for name in ("flan", "unfused", "flan"):
+                assert server.http.post(f"/v2/repository/models/{name}/load").status_code == 200
+        finally:
+            done.set()
+        errors = [each.result() for each in clients]
+    print(f"{sum(map(len, errors))} answers, the worst {max(map(max, errors)):.1e}")
+    assert all(len(each) > 3 and all(error < 5e-5 for error in each) for each in errors)
 
 
 def test_inspect_engine_times_its_steps(path, capsys):

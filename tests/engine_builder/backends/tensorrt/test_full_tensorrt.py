@@ -1,15 +1,17 @@
-"""Plugins as layers of one plan. With full TensorRT installed, `test_engines.py` runs on it too."""
+"""Runs plans with plugins inside, which `test_plugins_inside.py` builds.
+
+With full TensorRT installed, `test_engines.py` runs on it too.
+"""
 
 import numpy as np
 import pytest
 import torch
 from support.graphs.small import hugging_face, padded_batch, unmasked_error, write_model
 from support.models.text import tiny_model, tiny_onnx
-from support.op_cases.registry import CASES, MODELLED
+from support.op_cases.registry import CASES
 from support.tensorrt import (
     assert_matches_reference,
     needs_full,
-    op_onnx,
     split_arguments,
     steps_of,
 )
@@ -35,14 +37,6 @@ def test_an_encoder_is_one_plan_that_matches_hugging_face_in_both_profiles(preci
         for batch in map(padded_batch, ([5], [512], [513], [300] * 9)):
             found = engine.run(batch)["last_hidden_state"]
             assert unmasked_error(found, hugging_face(tiny_model("flan"), batch), batch) < allowed
-
-
-@pytest.mark.parametrize("name", MODELLED)
-def test_a_model_that_calls_an_op_is_one_plan(name, tmp_path):
-    samples = {key: tensor.numpy() for key, tensor in CASES[name].inputs(9).items()}
-    path = build_engine(op_onnx(name), tmp_path / "e", backend="tensorrt", samples=samples)
-    (step,) = steps_of(path)
-    assert step["kind"] == "plan" and step["plugins"]
 
 
 def test_a_second_build_passes_with_the_timing_cache_of_the_first(tmp_path, cache_folder):

@@ -128,7 +128,7 @@ def parse(trt, path):
 @needs_rtx
 @pytest.mark.parametrize("name", MODELLED)
 def test_fields_arrive_from_the_onnx_parser(trt, name, tmp_path, monkeypatch):
-    """TensorRT-RTX cannot take the plugin, so the creator must refuse before the parser aborts."""
+    """This process lacks the parser's link, so the creator must refuse before the parser aborts."""
     path, arrived = prepare_onnx(op_onnx(name), tmp_path / "model.onnx"), []
     real = tensorrt_plugin.PluginCall
 
@@ -138,7 +138,7 @@ def test_fields_arrive_from_the_onnx_parser(trt, name, tmp_path, monkeypatch):
 
     monkeypatch.setattr(tensorrt_plugin, "PluginCall", record)
     assert not parse(trt, path)
-    assert isinstance(take_plugin_error(), NotImplementedError)
+    assert "LD_LIBRARY_PATH" in str(take_plugin_error())
     node = next(node for node in onnx.load(path).graph.node if node.domain == "tensorrt_llm")
     written = {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
     shape_inputs = written.pop("tensorrt_plugin_shape_input_indices", [])
