@@ -33,7 +33,7 @@ from .builder import BuildFailed, NodesRefused, Settings, write_plan
 from .layers import make_plugin_layers
 from .manifest import StepRecord
 from .placement import BYTES, COMPUTED
-from .rtx_rewrites import split_fp32_matmuls, stack_matmuls
+from .rtx_rewrites import batch_matmuls, split_fp32_matmuls, stack_matmuls
 
 _MOST_THREADS = 8
 # When a plan of these fails, the limits or the machine are at fault, and the user should hear it.
@@ -152,6 +152,7 @@ class PlanSet:
         if is_rtx(self._settings.trt):
             stacks = {} if self._whole else stack_matmuls(part)
             split_fp32_matmuls(part)
+            batch_matmuls(part)
         make_plugin_layers(part)
         return part, stacks
 

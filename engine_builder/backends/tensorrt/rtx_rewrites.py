@@ -1,14 +1,16 @@
 """The rewrites of matmuls that a plan for TensorRT-RTX needs."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 
 import numpy as np
 
-from ...format.dtypes import BF16, BOOL, FP32
+from ...format.dims import Dim
+from ...format.dtypes import BF16, BOOL, FP32, NARROW
 from ...graph.conversions import converted
 from ...graph.edit import Editor, tidy
 from ...graph.ir import Graph, Tensor
-from ...graph.walk import is_constant, names, origin, producer
+from ...graph.walk import is_constant, names, origin, present, producer
 
 # Linear in each of their first two inputs. A third input is added.
 _BILINEAR = ("MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum")
@@ -61,6 +63,49 @@ def _finite(editor: Editor, correction: Tensor) -> Tensor:
     return editor.add(
         "Where", [broken, editor.constant(0, FP32), correction], FP32, correction.shape
     )
+
+
+def batch_matmuls(graph: Graph) -> None:
+    """Gives each 16-bit matmul of two matrices a batch axis of 1.
+
+        x[T, K] @ w[K, N]  ->  (x[None] @ w)[0]
+
+    Without it, TensorRT-RTX 1.4 gives NaN for many in bf16, and wrong values at a few row counts
+    in fp16.
+    """
+    editor = Editor(graph)
+    for node in list(graph.nodes):
+        if node.domain or node.op not in ("MatMul", "Gemm") or node.outputs[0].dtype not in NARROW:
+            continue
+        (x, w, *bias), result, attrs = present(node.inputs), node.outputs[0], node.attrs
+        if not len(x.shape or ()) == len(w.shape or ()) == 2:
+            continue
+        x = editor.transpose(x, [1, 0]) if attrs.get("transA") else x
+        w = editor.transpose(w, [1, 0]) if attrs.get("transB") else w
+        rows = _first_axis(editor, "Unsqueeze", x, [1, *x.shape], graph.opset)
+        batched = editor.add("MatMul", [rows, w], x.dtype, [1, *result.shape])
+        total = _first_axis(editor, "Squeeze", batched, result.shape, graph.opset)
+        total = _scaled(editor, total, attrs.get("alpha", 1))
+        for term in bias:
+            terms = [total, _scaled(editor, term, attrs.get("beta", 1))]
+            total = editor.add("Add", terms, x.dtype, result.shape)
+        node.outputs, total.inputs[0].outputs = [], [result]
+    tidy(graph)
+
+
+def _first_axis(
+    editor: Editor, op: str, tensor: Tensor, shape: Sequence[Dim], opset: int
+) -> Tensor:
+    if opset < 13:
+        return editor.add(op, [tensor], tensor.dtype, shape, axes=[0])
+    return editor.add(op, [tensor, editor.sizes([0])], tensor.dtype, shape)
+
+
+def _scaled(editor: Editor, tensor: Tensor, factor: float) -> Tensor:
+    if factor == 1:
+        return tensor
+    terms = [editor.cast(tensor, FP32), editor.constant(factor, FP32)]
+    return editor.cast(editor.add("Mul", terms, FP32, tensor.shape), tensor.dtype)
 
 
 def stack_matmuls(graph: Graph) -> dict[str, list[str]]:

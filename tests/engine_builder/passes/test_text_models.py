@@ -153,16 +153,13 @@ def test_tables_pooling_and_token_types_on_a_gpu(
     names = [f"output_{index}" for index in range(outputs)]
     path = export(model, tmp_path / "m.onnx", inputs=typed(example_inputs()), output_names=names)
     limits = {"max_batch_size": 8, "max_seq_len": 160, "max_num_tokens": 1024}
-    # In bf16 the check refuses TensorRT-RTX 1.4's plans for these two; see docs/tensorrt.md.
-    half = backend == "tensorrt" and kind != "umt5"
-    precision, dtype = ("fp16", torch.float16) if half else ("bf16", torch.bfloat16)
-    with load_engine(build_engine(path, backend=backend, precision=precision, **limits)) as engine:
+    with load_engine(build_engine(path, backend=backend, precision="bf16", **limits)) as engine:
         assert_packed(engine.config)
         compiled, graphs = [], engine.graph_count
         monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **k: compiled.append(k))
         for length in (7, 150):
             inputs = typed(batch_for(kind, length))
-            assert_agrees(engine, model, inputs, dtype=dtype, multiple=2)
+            assert_agrees(engine, model, inputs, dtype=torch.bfloat16, multiple=2)
         assert not compiled and engine.graph_count == graphs > 0
 
 

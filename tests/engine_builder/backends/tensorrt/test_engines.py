@@ -15,7 +15,7 @@ import pytest
 import torch
 from support.failing_backends import Mistranslating
 from support.graphs.small import hugging_face, padded_batch, unmasked_error, write_model
-from support.models.text import tiny_model, tiny_onnx
+from support.models.text import Encoder, export, tiny_model, tiny_onnx
 from support.op_cases.registry import CASES, MODELLED
 from support.servers.serving import serving
 from support.tensorrt import needs_any, notes_of, op_onnx
@@ -47,7 +47,8 @@ def rewrite_config(path, change):
 
 
 @pytest.mark.parametrize(
-    ("kind", "precision"), [("flan", "bf16"), ("mpnet", "fp16"), ("bert", "fp32")]
+    ("kind", "precision"),
+    [("flan", "bf16"), ("mpnet", "fp16"), ("bert", "fp32"), ("mpnet", "bf16"), ("bert", "bf16")],
 )
 def test_an_encoder_matches_hugging_face(kind, precision, tmp_path):
     path = build_engine(tiny_onnx(kind), tmp_path / "e", precision=precision, **LIMITS)
@@ -76,6 +77,24 @@ def test_a_model_that_calls_an_op_matches_pytorch(name, tmp_path):
             assert (found - expected).double().norm() <= allowed * expected.double().norm()
         # Both sizes of a jagged model fall in one bucket.
         assert engine.graph_count == (1 if engine.config.rows_are_independent else 2)
+
+
+@pytest.mark.parametrize("call", ["MatMul(x, w)", "Gemm<transB = 1>(x, w, b)"])
+def test_one_bf16_matmul_is_right(call, tmp_path):
+    text = f"g (float[n, 64] x, float[64, 64] w, float[64] b) => (float[] y) {{ y = {call} }}"
+    path = build_engine(write_model(tmp_path, text), backend="tensorrt", precision="bf16")
+    assert load_engine(path).config.check.errors["y"].engine < 1e-2
+
+
+def test_fp16_is_right_at_40_tokens(tmp_path):
+    """TensorRT-RTX 1.4 is 60% off there if a matmul has no batch axis."""
+    model, limits = tiny_model("flan", num_layers=1), {"max_batch_size": 1, "max_seq_len": 40}
+    source = export(Encoder(model), tmp_path / "model.onnx")
+    with load_engine(
+        build_engine(source, backend="tensorrt", precision="fp16", **limits)
+    ) as engine:
+        found = engine.run(batch := padded_batch([40]))[OUTPUT]
+        assert unmasked_error(found, hugging_face(model, batch), batch) < allowed_error(engine)
 
 
 def test_it_answers_through_serve_engine(path):

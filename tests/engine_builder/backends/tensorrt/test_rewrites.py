@@ -8,6 +8,7 @@ import pytest
 from support.graphs.small import write_model
 
 from serrate.engine_builder.backends.tensorrt.rtx_rewrites import (
+    batch_matmuls,
     split_fp32_matmuls,
     stack_matmuls,
 )
@@ -21,8 +22,8 @@ def normal(*shape):
     return RANDOM.standard_normal(shape, np.float32)
 
 
-def graph_of(folder, text, **weights):
-    path = write_model(folder, text)
+def graph_of(folder, text, opset=18, **weights):
+    path = write_model(folder, text, opset=opset)
     model = onnx.load(path)
     model.graph.initializer.extend(onnx.numpy_helper.from_array(v, k) for k, v in weights.items())
     onnx.save(model, path)
@@ -80,6 +81,26 @@ def test_split_matmuls_keep_infinity_and_nan(tmp_path):
     expected = run(graph, x=x)["y"]
     split_fp32_matmuls(graph)
     np.testing.assert_allclose(run(graph, x=x)["y"], expected, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("opset", [11, 18])
+@pytest.mark.parametrize(
+    "call",
+    [
+        "MatMul(x, w)",
+        "Gemm<transB = 1, alpha = 0.5, beta = 3.0>(x, w, b)",
+        "Gemm<transA = 1>(x, x)",
+    ],
+)
+def test_a_16_bit_matmul_gets_a_batch_axis_and_keeps_its_values(tmp_path, call, opset):
+    w, b, x = (normal(*shape).astype(np.float16) for shape in ((8, 8), (8,), (5, 8)))
+    text = f"g (float16[n, 8] x) => (float16[] y) {{ y = {call} }}"
+    graph = graph_of(tmp_path, text, opset, w=w, b=b)
+    expected = run(graph, x=x)["y"]
+    batch_matmuls(graph)
+    (matmul,) = (node for node in graph.nodes if node.op in ("MatMul", "Gemm"))
+    assert len(matmul.inputs[0].shape) == 3
+    np.testing.assert_allclose(run(graph, x=x)["y"], expected, rtol=2e-3, atol=4e-3)
 
 
 def test_only_like_matmuls_that_leave_the_plan_are_stacked(tmp_path):
