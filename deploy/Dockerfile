@@ -24,6 +24,5 @@ WORKDIR /home/serrate
 ENV ORT_DISABLE_TELEMETRY=1
 # GKE mounts the driver here, and leaves it to the image to find it.
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
-ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 EXPOSE 8000
 CMD ["serve-engine", "/models/model.engine", "--host", "0.0.0.0"]

@@ -70,8 +70,8 @@ def batch_matmuls(graph: Graph) -> None:
 
         x[T, K] @ w[K, N]  ->  (x[None] @ w)[0]
 
-    Without it, TensorRT-RTX 1.4 gives NaN for many in bf16, and wrong values at a few row counts
-    in fp16.
+    Without it, TensorRT-RTX 1.4 may fuse one with its neighbours into a kernel that gives NaN in
+    bf16, or wrong values at a few row counts in fp16.
     """
     editor = Editor(graph)
     for node in list(graph.nodes):
