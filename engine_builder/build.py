@@ -79,7 +79,9 @@ def build_engine(
 def _build_plan(source: Source, plan: StagedPlan) -> list[str]:
     """The same stages, on a graph that needs no runtime around it."""
     logger.info("building the plan %r", str(plan.target))
-    source = replace(source, graph=copy_graph(source.graph))
+    no_check = source.options.no_check or WHOLE_PLAN.why_not_here() is not None
+    options = replace(source.options, no_check=no_check)
+    source = replace(source, graph=copy_graph(source.graph), options=options)
     return compile_plan(_write_graph(source, WHOLE_PLAN, plan.folder), plan.target)
 
 

@@ -93,7 +93,7 @@ def refuse_plugins(graph: Graph, source: Source) -> None:
 
 def compile_plan(draft: Draft, target: Path) -> list[str]:
     """Compile and check the plan in the draft's folder, and return the report's lines."""
-    skipped = "--no-check was given" if not draft.cases else WHOLE_PLAN.why_not_here()
+    skipped = WHOLE_PLAN.why_not_here() or (None if draft.cases else "--no-check was given")
     if not skipped and any(None in (info.shape or ()) for info in draft.config.outputs):
         skipped, draft = "an output's shape depends on values", draft._replace(cases=())
     try:
@@ -120,7 +120,7 @@ def _report(config: EngineConfig, target: Path, skipped: str | None) -> Iterator
         spans = "; ".join(f"{name} {span.min} to {span.max}" for name, span in ranges.items())
         yield f"profile {index}: {spans or 'fixed shapes'}"
     for rule in config.value_rules:
-        if rule.kind in _PROMISES and config.plugins:
+        if rule.kind in _PROMISES:
             yield f"{rule.tensor!r} must {_PROMISES[rule.kind]}, which a plan cannot check"
     if skipped:
         yield f"not checked, because {skipped}"

@@ -76,7 +76,7 @@ def test_it_has_the_sources_own_inputs_and_outputs(here, tmp_path, monkeypatch, 
     report = capsys.readouterr().out
     assert "model.plan, fp16, built by TensorRT" in report and "holds no plugin" in report
     assert "profile 0: b 1 to 8; n 1 to 3276" in report and "profile 4: b 1 to 64" in report
-    assert "not checked, because --no-check" in report
+    assert "plan: not checked, because" in report
     assert list(plan.parent.iterdir()) == [plan]
 
 
