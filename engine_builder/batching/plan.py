@@ -109,7 +109,7 @@ class Planner:
         layout, padding = self._layout, self._layout.padding
         if layout.trims and padding and padding.value in inputs[padding.input][:, -1].tolist():
             load = Load(load.sizes, load.sequences, sum(layout.lengths(inputs).tolist()), load.area)
-        if self._condition and not _meets(self._condition, inputs, load.sizes):
+        if self._condition and not meets(self._condition, inputs, load.sizes):
             key = None
         return Piece(inputs, load, key)
 
@@ -128,7 +128,7 @@ class Planner:
         )
 
 
-def _meets(condition: Condition, inputs: Arrays, sizes: Sizes) -> bool:
+def meets(condition: Condition, inputs: Arrays, sizes: Sizes) -> bool:
     values = inputs[condition.tensor]
     if condition.first_not is not None and condition.first_not in values[:, 0].tolist():
         return False

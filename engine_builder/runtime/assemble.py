@@ -18,6 +18,7 @@ from .engine import Engine
 from .parts import MAIN, parts_from_graph
 from .runners.base import Runner
 from .runners.packed import PackedRunner
+from .runners.short import with_short_runs
 from .runners.whole import WholeRunner
 
 
@@ -68,4 +69,5 @@ def runner_from_graph(
         MAIN: load(MAIN, parts.core, parts.core_ranges(config.limits)),
         "after": load("after", parts.after, dims),
     }
-    return PackedRunner(parts, programs, BatchLayout.of(config), device)
+    runner = PackedRunner(parts, programs, BatchLayout.of(config), device)
+    return with_short_runs(runner, graph, parts, config, device)

@@ -84,7 +84,7 @@ class Engine:
     @property
     def graph_count(self) -> int:
         """How many CUDA graphs the engine holds."""
-        return len(self._runner.graphs or ()) if self._runner else 0
+        return sum(map(len, self._runner.graph_caches)) if self._runner else 0
 
     @property
     def programs(self) -> list[Program]:

@@ -59,6 +59,11 @@ class ValueChecks:
             self._events.pop().synchronize()
         self._judge()
 
+    def on_host(self) -> Mapping[str, np.ndarray]:
+        """The tensors of the checks that have begun. They hold until `finish`."""
+        self.catch_up()
+        return self._arrays
+
     def finish(self) -> None:
         """The last call."""
         self.catch_up()

@@ -1,6 +1,7 @@
 """What an engine needs of the thing that runs its programs."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 import torch
 
@@ -17,7 +18,7 @@ class Runner(ABC):
 
     # In running order.
     programs: dict[str, Program]
-    graphs: GraphCache | None = None
+    graph_caches: Sequence[GraphCache] = ()
 
     @abstractmethod
     def __call__(self, inputs: Values, sizes: Sizes, checks: ValueChecks) -> Values:

@@ -48,10 +48,10 @@ class PackedRunner(Runner):
             self._packer = BufferPacker(parts, core, layout.limits, device)
         else:
             self._packer = HostPacker(parts, core, device)
-        self.graphs = self._packer.graphs
+        self.graph_caches = () if self._packer.graphs is None else (self._packer.graphs,)
 
     def __call__(self, inputs: Values, sizes: Sizes, checks: ValueChecks) -> Values:
-        values = inputs | _run(self._before, inputs, self._early)
+        values = inputs | run_named(self._before, inputs, self._early)
         checks.start(values)
         if sizes is not self._last[0]:
             self._last = sizes, (size_of(self._dims[0], sizes), size_of(self._dims[1], sizes))
@@ -69,10 +69,10 @@ class PackedRunner(Runner):
                 # The next run overwrites the buffers.
                 result = result.clone()
             values[name] = result.view(batch, length, *features)
-        return values | _run(self._after, values, self._late) if self._after.steps else values
+        return values | run_named(self._after, values, self._late) if self._after.steps else values
 
 
-def _run(program: Program, values: Values, made: Sequence[str]) -> Values:
+def run_named(program: Program, values: Values, made: Sequence[str]) -> Values:
     outputs = program(*[values[name] for name in program.inputs])
     return dict(zip(made, outputs, strict=True))
 

@@ -24,13 +24,15 @@ class WholeRunner(Runner):
         self._outputs, self._layout = names(graph.outputs), BatchLayout.of(config)
         self._rows = RowPadding(graph, config) if config.rows_are_independent else None
         self._coarse = program.graphs_are_costly
+        self._graphs = None
         if can_capture(program, device):
             given = graph, self._layout, torch.cuda.get_device_properties(device).total_memory
             rows = self._rows
             self._rule = (
                 RowBuckets(*given, self._coarse, rows.padded) if rows else ExactShapes(*given)
             )
-            self.graphs = GraphCache(program, self._rule, device)
+            self._graphs = GraphCache(program, self._rule, device)
+            self.graph_caches = (self._graphs,)
 
     def __call__(self, inputs: Values, sizes: Sizes, checks: ValueChecks) -> Values:
         tensors = [inputs[name] for name in self._program.inputs]
@@ -46,7 +48,7 @@ class WholeRunner(Runner):
         return inputs | dict(zip(self._outputs, outputs, strict=True))
 
     def _run_exact(self, tensors: Tensors, sizes: Sizes) -> Tensors:
-        if self.graphs is None or (captured := self.graphs.find(sizes, tensors)) is None:
+        if self._graphs is None or (captured := self._graphs.find(sizes, tensors)) is None:
             return self._program(*tensors)
         for fixed, tensor in zip(captured.inputs, tensors, strict=True):
             fixed.copy_(tensor)
@@ -69,9 +71,9 @@ class WholeRunner(Runner):
         self, rows: "RowPadding", tensors: Tensors, sizes: Sizes
     ) -> tuple[Tensors, Sizes] | None:
         """The outputs and their bucket. None if padding gains nothing."""
-        if self.graphs is None:
+        if self._graphs is None:
             return None
-        if captured := self.graphs.find(sizes, tensors):
+        if captured := self._graphs.find(sizes, tensors):
             rows.fill(captured.inputs, tensors)
             return captured.replay(), captured.bucket
         # TensorRT-RTX compiles for each new shape.
