@@ -7,6 +7,7 @@ from .harness.job import Job
 from .models.cpu import cpu
 from .models.encoders import WORKLOADS, Workload
 from .models.engines import Build, build_from_stock, export_stock, memory, run_engine
+from .models.packed_baseline import packed_baseline
 from .models.peers import compiled, eager
 from .models.pruned import build_pruned, export_pruned, run_pruned
 from .models.ranker import Ranking, ranker_build, ranker_compiled, ranker_engine, ranker_reference
@@ -104,6 +105,7 @@ def jobs_by_part(tiny: bool) -> dict[str, list[Job]]:
             _served(base),
             hardware,
         ],
+        "embedders": embedder_jobs(tiny),
         "ranker": ranker_jobs(tiny),
         "tensorrt": [
             *_timed(on_tensorrt),
@@ -130,6 +132,24 @@ def jobs_by_part(tiny: bool) -> dict[str, list[Job]]:
         "cpu": [Job("cpu", cpu, on_cpu)],
         **server_parts(tiny),
     }
+
+
+def embedder_jobs(tiny: bool) -> list[Job]:
+    names = ("qwen3-0.6b", "modernbert-base", "deberta-base")
+    workloads = (*WORKLOADS[:3], Workload(2, 8192))
+    if tiny:
+        names = [f"{name.partition('-')[0]}-tiny" for name in names]
+        workloads = (*TINY_WORKLOADS[:1], Workload(2, 80), Workload(4, 24, True))
+    # Every timed output is compared with Hugging Face's, so the builds skip their own check.
+    *rotary, deberta = (Build(name, workloads, check=False) for name in names)
+    deberta = replace(deberta, workloads=workloads[2:3])
+    baselines = [
+        Job(f"{build.model} packed {w.name}", packed_baseline, (build.model, w))
+        for build in rotary
+        for w in workloads
+    ]
+    timed = [job for build in (*rotary, deberta) for job in _timed(build)]
+    return [*timed, *_compiled(deberta), *baselines]
 
 
 JOINED = (

@@ -11,6 +11,8 @@ import numpy as np
 import onnx
 import torch
 
+from .embedders import FAMILIES, embedder
+
 INPUTS = ("input_ids", "attention_mask")
 OUTPUT = "last_hidden_state"
 OPSET = 17
@@ -18,7 +20,7 @@ OPSET = 17
 
 @dataclass(frozen=True)
 class Size:
-    family: str  # "t5" (gated GELU, as in Flan-T5) or "mpnet"
+    family: str  # "t5" (gated GELU, as in Flan-T5), "mpnet", or a pooled one of `FAMILIES`
     layers: int
     width: int
     heads: int
@@ -28,6 +30,17 @@ class Size:
     @property
     def pad_id(self) -> int:
         return 1 if self.family == "mpnet" else 0
+
+    @property
+    def config(self) -> dict[str, int]:
+        """In the words of most of transformers' configurations."""
+        return {
+            "vocab_size": self.vocabulary,
+            "hidden_size": self.width,
+            "num_hidden_layers": self.layers,
+            "num_attention_heads": self.heads,
+            "intermediate_size": self.hidden,
+        }
 
     @property
     def matrix_weights(self) -> int:
@@ -41,6 +54,10 @@ SIZES = {
     "t5-xxl": Size("t5", 24, 4096, 64, 10240, 32128),
     "t5-xxl-2": Size("t5", 2, 4096, 64, 10240, 1024),
     "mpnet-base": Size("mpnet", 12, 768, 12, 3072, 30527),
+    "modernbert-base": Size("modernbert", 22, 768, 12, 1152, 50368),
+    "qwen3-0.6b": Size("qwen3", 28, 1024, 16, 3072, 151669),
+    "deberta-base": Size("deberta", 12, 768, 12, 3072, 128100),
+    **{f"{family}-tiny": Size(family, 2, 32, 2, 48, 100) for family in FAMILIES},
     "t5-tiny": Size("t5", 2, 32, 2, 48, 100),
     "mpnet-tiny": Size("mpnet", 2, 32, 2, 48, 100),
 }
@@ -106,11 +123,7 @@ def _empty_model(size: Size) -> Any:
     if size.family == "mpnet":
         config = transformers.MPNetConfig.from_dict(
             {
-                "vocab_size": size.vocabulary,
-                "hidden_size": size.width,
-                "num_hidden_layers": size.layers,
-                "num_attention_heads": size.heads,
-                "intermediate_size": size.hidden,
+                **size.config,
                 "max_position_embeddings": 514,
                 "layer_norm_eps": 1e-5,
             },
@@ -149,19 +162,29 @@ def _draw(name: str, shape: torch.Size, size: Size, device: str) -> torch.Tensor
 
 def seeded_model(
     name: str, dtype: torch.dtype = torch.float32, device: str = "cpu", draw_on: str = "cpu"
-) -> Encoder:
+) -> torch.nn.Module:
     """The same weights in every process and type, given the same `draw_on`. A GPU draws faster."""
     size = SIZES[name]
-    model = _empty_model(size).to(dtype).to_empty(device=device).requires_grad_(False)
-    for key, weight in model.named_parameters():
+    if size.family in FAMILIES:
+        model = with_weights_in(embedder(size.family, device, **size.config), dtype)
+    else:
+        model = Encoder(_empty_model(size).to(dtype).to_empty(device=device))
+        for positions in model.buffers():
+            positions.copy_(torch.arange(positions.numel()))
+    for key, weight in model.model.requires_grad_(False).named_parameters():
         weight.copy_(_draw(key, weight.shape, size, draw_on))
-    for positions in model.buffers():
-        positions.copy_(torch.arange(positions.numel()))
-    return Encoder(model).eval()
+    return model.eval()
+
+
+def with_weights_in(model: Any, dtype: torch.dtype) -> Any:
+    """Unlike `to`, this leaves rotary frequencies in fp32, as loading a checkpoint does."""
+    for weight in model.parameters():
+        weight.data = weight.data.to(dtype)
+    return model
 
 
 class _WeightsAsInputs(torch.nn.Module):
-    def __init__(self, model: Encoder, names: Sequence[str]) -> None:
+    def __init__(self, model: torch.nn.Module, names: Sequence[str]) -> None:
         super().__init__()
         # In a tuple, so that the exporter finds no parameter.
         self.hidden = (model, names)
@@ -174,12 +197,15 @@ class _WeightsAsInputs(torch.nn.Module):
         return model(ids, mask)
 
 
-def export(model: Encoder, path: Path, as_inputs: Mapping[str, torch.Tensor] | None = None) -> Path:
+def export(
+    model: torch.nn.Module, path: Path, as_inputs: Mapping[str, torch.Tensor] | None = None
+) -> Path:
     """`torch.onnx.export` with dynamic batch and length, and nothing of Serrate's."""
     weights = as_inputs or {}
     ids = torch.arange(4, 22, device=next(model.parameters()).device).reshape(2, 9)
     mask = torch.ones_like(ids)
     mask[1, 6:] = 0
+    axes = {0: "batch", 1: "length"} if isinstance(model, Encoder) else {0: "batch"}
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(
             _WeightsAsInputs(model, list(weights)).eval() if weights else model,
@@ -187,14 +213,14 @@ def export(model: Encoder, path: Path, as_inputs: Mapping[str, torch.Tensor] | N
             str(path),
             input_names=[*INPUTS, *weights],
             output_names=[OUTPUT],
-            dynamic_axes={name: {0: "batch", 1: "length"} for name in (*INPUTS, OUTPUT)},
+            dynamic_axes={name: {0: "batch", 1: "length"} for name in INPUTS} | {OUTPUT: axes},
             opset_version=OPSET,
             dynamo=False,
         )
     return path
 
 
-def export_large(model: Encoder, path: Path) -> Path:
+def export_large(model: torch.nn.Module, path: Path) -> Path:
     """The same graph as `export`, with the weights streamed to one file beside it.
 
     The exporter serialises every parameter twice to infer shapes, which takes 18 s a gigabyte.
