@@ -56,7 +56,7 @@ def check_offset_values(name: str, offsets: torch.Tensor, rows: int) -> None:
         raise ValueError(f"{name} ends at {int(offsets[-1])} but there are only {rows} rows")
 
 
-def check_qkv(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:
+def check_head_sizes(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:
     check_dtype("q", q, FLOATS)
     for name, tensor in (("q", q), ("k", k), ("v", v)):
         check_rank(name, tensor, ["rows", "heads", "head size"])
@@ -65,9 +65,21 @@ def check_qkv(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:
             raise ValueError(
                 f"{name} has head size {tensor.shape[2]} but the limits are 1 to {MAX_HEAD_SIZE}"
             )
+
+
+def check_qkv(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:
+    """For self-attention in which each query head has a key head of its own."""
+    check_head_sizes(q, k, v)
     if k.shape != q.shape:
         raise ValueError(f"k has shape {list(k.shape)} but must match q's {list(q.shape)}")
     if v.shape[:2] != q.shape[:2]:
         raise ValueError(
             f"v has shape {list(v.shape)} but must have q's rows and heads, {list(q.shape[:2])}"
+        )
+
+
+def check_key_mask(key_mask: torch.Tensor | None, k: torch.Tensor) -> None:
+    if key_mask is not None and key_mask.shape != k.shape[:1]:
+        raise ValueError(
+            f"key_mask has shape {list(key_mask.shape)} but must be [{k.shape[0]}], one a row of k"
         )

@@ -1,159 +1,106 @@
 """softmax(scale * q k^T + bias) v for each sequence of a jagged batch, with no stored bias."""
 
 import math
-from collections import defaultdict
-from itertools import pairwise
 from typing import Any
 
 import torch
-from torch.nn.functional import scaled_dot_product_attention
 
-from ..checks import check_offsets, check_qkv
+from ..checks import FLOATS, check_dtype, check_head_sizes, check_key_mask, check_offsets
 from ..jagged.sequences import check_rows
 from ..op import Op, Spec, Tensors, allocate
-from .t5_buckets import band_from_rule, bias_from_table, check_table
-
-MAX_ROWS = 2**31 - 2**16
-# The CPU path holds this many bias values at a time.
-_CPU_BLOCK = 2**23
+from .attention_cpu import attend_on_cpu, softmax_or_zeros
+from .call import MAX_ROWS, AttentionCall
+from .t5_buckets import band_from_rule, check_table
 
 
-def _check(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    offsets: torch.Tensor,
-    bias_table: torch.Tensor | None,
-    scale: float,
-    causal: bool,
-    is_bidirectional: bool,
-    max_distance: int,
-    key_mask: torch.Tensor | None,
-) -> None:
-    check_qkv(q, k, v)
-    check_rows("q", q.shape[0], MAX_ROWS)
-    check_offsets("offsets", offsets)
-    if not math.isfinite(scale):
-        raise ValueError(f"scale is {scale} but must be finite")
-    if bias_table is not None:
-        if bias_table.dim() == 2 and bias_table.shape[0] != q.shape[1]:
+def _check(*arguments: Any) -> None:
+    call = AttentionCall(*arguments)
+    _check_operands(call)
+    heads = call.q.shape[1]
+    if not math.isfinite(call.scale):
+        raise ValueError(f"scale is {call.scale} but must be finite")
+    if (table := call.bias_table) is not None:
+        if table.dim() == 2 and table.shape[0] != heads:
             raise ValueError(
-                f"bias_table has shape {list(bias_table.shape)} but must be "
-                f"[{q.shape[1]} heads, num_bucket]; transpose a Hugging Face weight"
+                f"bias_table has shape {list(table.shape)} but must be "
+                f"[{heads} heads, num_bucket]; transpose a Hugging Face weight"
             )
-        check_table("bias_table", bias_table, is_bidirectional, max_distance)
-    if key_mask is not None and key_mask.shape != q.shape[:1]:
+        check_table("bias_table", table, call.is_bidirectional, call.max_distance)
+    check_key_mask(call.key_mask, call.k)
+    for name, keys in (("window_left", call.window_left), ("window_right", call.window_right)):
+        if keys < -1:
+            raise ValueError(f"{name} is {keys} but must be at least 0, or -1 for no bound")
+    if (slopes := call.alibi_slopes) is not None:
+        check_dtype("alibi_slopes", slopes, FLOATS)
+        if slopes.shape != (heads,):
+            raise ValueError(
+                f"alibi_slopes has shape {list(slopes.shape)} but must be [{heads}], "
+                "one for each head of q"
+            )
+    if not 0 <= call.softcap < math.inf:
+        raise ValueError(f"softcap is {call.softcap} but must be finite and above 0, or 0 for none")
+
+
+def _check_operands(call: AttentionCall) -> None:
+    q, k, v = call[:3]
+    check_head_sizes(q, k, v)
+    check_rows("q", q.shape[0], MAX_ROWS)
+    check_offsets("offsets", call.offsets)
+    if k.shape[2] != q.shape[2]:
+        raise ValueError(f"k has shape {list(k.shape)} but must match q's head size, {q.shape[2]}")
+    heads, key_heads = q.shape[1], k.shape[1]
+    if key_heads != heads and not (0 < key_heads < heads and heads % key_heads == 0):
+        raise ValueError(f"k has {key_heads} heads but must have a divisor of q's {heads}")
+    if v.shape[:2] != k.shape[:2]:
         raise ValueError(
-            f"key_mask has shape {list(key_mask.shape)} but must be [{q.shape[0]}], one a row"
+            f"v has shape {list(v.shape)} but must have k's rows and heads, {list(k.shape[:2])}"
+        )
+    if call.key_offsets is None:
+        if k.shape[0] != q.shape[0]:
+            raise ValueError(
+                f"k has {k.shape[0]} rows but q has {q.shape[0]}; "
+                "pass key_offsets if the keys have rows of their own"
+            )
+        return
+    check_rows("k", k.shape[0], MAX_ROWS)
+    check_offsets("key_offsets", call.key_offsets)
+    if call.key_offsets.shape != call.offsets.shape:
+        raise ValueError(
+            f"key_offsets has {call.key_offsets.shape[0]} entries but must have the "
+            f"{call.offsets.shape[0]} of offsets, as both divide the same sequences"
         )
 
 
-def _reference(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    offsets: torch.Tensor,
-    bias_table: torch.Tensor | None,
-    scale: float,
-    causal: bool,
-    is_bidirectional: bool,
-    max_distance: int,
-    key_mask: torch.Tensor | None,
-) -> list[torch.Tensor]:
-    wide = torch.promote_types(q.dtype, torch.float32)
-    out = v.new_zeros(v.shape)
-    for start, end in pairwise(offsets.tolist()):
-        rows, length = slice(start, end), end - start
-        scores = scale * torch.einsum("ihd,jhd->hij", q[rows].to(wide), k[rows].to(wide))
-        if bias_table is not None:
-            scores += bias_from_table(bias_table, length, length, is_bidirectional, max_distance)
-        allowed = torch.ones(length, length, dtype=torch.bool, device=q.device)
-        values = v[rows].to(wide)
-        if causal:
-            allowed = allowed.tril()
-        if key_mask is not None:
-            allowed = allowed & (key_mask[rows] != 0)
-            values = values.masked_fill((key_mask[rows] == 0)[:, None, None], 0)
-        weights = scores.masked_fill(~allowed, -math.inf).softmax(-1).masked_fill(~allowed, 0)
-        out[rows] = torch.einsum("hij,jhd->ihd", weights, values)
+def _reference(*arguments: Any) -> list[torch.Tensor]:
+    call = AttentionCall(*arguments)
+    wide, device = torch.promote_types(call.q.dtype, torch.float32), call.q.device
+    out = call.v.new_zeros(*call.q.shape[:2], call.v.shape[2])
+    group = call.q.shape[1] // max(1, call.k.shape[1])
+    for queries, keys in call.sequences():
+        rows = torch.arange(queries.start, queries.stop, device=device)
+        key_rows = torch.arange(keys.start, keys.stop, device=device)
+        if call.key_mask is not None:
+            key_rows = key_rows[call.key_mask[key_rows] != 0]
+        if not len(key_rows):
+            continue
+        k, v = (x[key_rows].to(wide).repeat_interleave(group, 1) for x in (call.k, call.v))
+        scores = call.scale * torch.einsum("ihd,jhd->hij", call.q[rows].to(wide), k)
+        if call.softcap:
+            scores = call.softcap * torch.tanh(scores / call.softcap)
+        # Counted from the end, the last query and the last key have one position.
+        bias = call.bias((key_rows - keys.stop) - (rows - queries.stop)[:, None], wide)
+        weights = softmax_or_zeros((scores + bias).masked_fill(bias == -math.inf, -math.inf))
+        out[rows] = torch.einsum("hij,jhd->ihd", weights, v).to(out.dtype)
     return [out]
 
 
-def _cpu(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    offsets: torch.Tensor,
-    bias_table: torch.Tensor | None,
-    scale: float,
-    causal: bool,
-    is_bidirectional: bool,
-    max_distance: int,
-    key_mask: torch.Tensor | None,
-) -> list[torch.Tensor]:
-    """PyTorch's fused attention, on blocks of queries so that memory stays linear."""
-    out = v.new_zeros(v.shape)
-    heads = q.shape[1]
-    starts_by_length = defaultdict(list)
-    for start, end in pairwise(offsets.tolist() if heads else []):
-        starts_by_length[end - start].append(start)
-    for length, starts in starts_by_length.items():
-        block = max(16, _CPU_BLOCK // max(1, heads * length))
-        rows, grid = slice(starts[0], starts[-1] + length), (len(starts), length)
-        # Neighbours of one length are a dense batch, which takes a quarter less time.
-        dense = rows.stop - rows.start == len(starts) * length
-        dense = dense and (key_mask is None or bool(key_mask[rows].all()))
-        for first in range(0, length, block):
-            count = min(block, length - first)
-            bias = None
-            if bias_table is not None:
-                rule = (is_bidirectional, max_distance, first)
-                bias = bias_from_table(bias_table.float(), count, length, *rule)[None]
-            if causal:
-                future = torch.full((1, 1, count, length), -math.inf).triu(first + 1)
-                bias = future if bias is None else bias + future
-            if dense:
-                part = slice(first, first + count)
-                qs, ks, vs, outs = (
-                    t[rows].unflatten(0, grid).transpose(1, 2) for t in (q, k, v, out)
-                )
-                batch = (qs[:, :, part].float(), ks.float(), vs.float())
-                outs[:, :, part] = scaled_dot_product_attention(*batch, bias, scale=scale)
-                continue
-            for start in starts:
-                queries = slice(start + first, start + first + count)
-                keys: slice | torch.Tensor = slice(start, start + length)
-                seen = bias
-                if key_mask is not None and not key_mask[keys].all():
-                    kept = key_mask[keys].nonzero()[:, 0]
-                    keys, seen = start + kept, None if bias is None else bias[..., kept]
-                operands = (_heads_first(q[queries]), _heads_first(k[keys]), _heads_first(v[keys]))
-                if operands[1].numel():
-                    result = scaled_dot_product_attention(*operands, seen, scale=scale)
-                    out[queries] = result[0].transpose(0, 1)
-    return [out]
-
-
-def _heads_first(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.transpose(0, 1)[None].float()
-
-
-def _scratch(
-    q: Spec,
-    k: Spec,
-    v: Spec,
-    offsets: Spec,
-    bias_table: Spec | None,
-    scale: float,
-    causal: bool,
-    is_bidirectional: bool,
-    max_distance: int,
-    key_mask: Spec | None,
-) -> list[Spec]:
-    specs = [Spec((1,), torch.int32)]
-    if bias_table is not None:
-        heads, num_buckets = bias_table.shape
-        band = band_from_rule(num_buckets, is_bidirectional, max_distance)
+def _scratch(*arguments: Any) -> list[Spec]:
+    call = AttentionCall(*arguments)
+    # The faults of the offsets, and of the keys' offsets.
+    specs = [Spec((2,), torch.int32)]
+    if call.bias_table is not None:
+        heads, num_buckets = call.bias_table.shape
+        band = band_from_rule(num_buckets, call.is_bidirectional, call.max_distance)
         specs.append(Spec((heads, band.width), torch.float32))
     return specs
 
@@ -176,16 +123,7 @@ def _prepare(*arguments: Any) -> dict[str, Any]:
 def _launch(
     outputs: Tensors,
     scratch: Tensors,
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    offsets: torch.Tensor,
-    bias_table: torch.Tensor | None,
-    scale: float,
-    causal: bool,
-    is_bidirectional: bool,
-    max_distance: int,
-    key_mask: torch.Tensor | None,
+    *arguments: Any,
     band_values: torch.Tensor | None = None,
     settled: bool = False,
 ) -> None:
@@ -193,28 +131,32 @@ def _launch(
 
     if outputs[0].numel() == 0:
         return
-    band = None
-    if bias_table is not None:
-        band = band_from_rule(bias_table.shape[1], is_bidirectional, max_distance)
+    call, band = AttentionCall(*arguments), None
+    if (table := call.bias_table) is not None:
+        band = band_from_rule(table.shape[1], call.is_bidirectional, call.max_distance)
         if band_values is None:
-            band_values = _fill_band(scratch[1], bias_table, is_bidirectional, max_distance)
-    rule = (band, band_values, scale, causal, settled)
-    launch_attention(outputs[0], q, k, v, offsets, scratch[0], key_mask, *rule)
+            band_values = _fill_band(scratch[1], table, call.is_bidirectional, call.max_distance)
+    plain = call[10:] == (-1, -1, None, 0.0, None) and call.k.shape == call.q.shape
+    if not plain:
+        raise NotImplementedError("the kernel takes only the first ten arguments")
+    rule = (band, band_values, call.scale, call.causal, settled)
+    launch_attention(outputs[0], *call[:4], scratch[0], call.key_mask, *rule)
 
 
 JAGGED_ATTENTION = Op(
     name="jagged_attention",
     signature="(Tensor q, Tensor k, Tensor v, Tensor offsets, Tensor? bias_table=None, "
     "float scale=1.0, bool causal=False, bool is_bidirectional=True, int max_distance=128, "
-    "Tensor? key_mask=None) -> Tensor",
+    "Tensor? key_mask=None, int window_left=-1, int window_right=-1, Tensor? alibi_slopes=None, "
+    "float softcap=0.0, Tensor? key_offsets=None) -> Tensor",
     check=_check,
-    outputs=lambda q, k, v, *_: [Spec(v.shape, v.dtype)],
+    outputs=lambda q, k, v, *_: [Spec((q.shape[0], q.shape[1], v.shape[2]), v.dtype)],
     reference=_reference,
     launch=_launch,
-    cpu=_cpu,
+    cpu=lambda *arguments: [attend_on_cpu(AttentionCall(*arguments))],
     scratch=_scratch,
     prepare=_prepare,
     prepared_from=("bias_table",),
-    reads_early=("offsets", "key_mask"),
-    offsets={"offsets": "q"},
+    reads_early=("offsets", "key_mask", "key_offsets"),
+    offsets={"offsets": "q", "key_offsets": "k"},
 )

@@ -199,7 +199,7 @@ def test_more_than_65535_sequences(device):
 
 
 def test_cpu_path_in_several_blocks_of_queries(monkeypatch):
-    monkeypatch.setattr("serrate.plugins.attention.jagged_attention._CPU_BLOCK", 1)
+    monkeypatch.setattr("serrate.plugins.attention.attention_cpu.BLOCK_SCORES", 1)
     arguments, options = batch([40, 3, 40]), {"causal": True, "key_mask": Draw().mask(83)}
     assert_is_attention(ops.jagged_attention(*arguments, **options), arguments, **options)
 

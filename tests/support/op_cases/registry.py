@@ -90,7 +90,8 @@ def _jagged_attention_arguments(draw, size):
     q, k = (draw.floats(size, HEADS, 16) for _ in range(2))
     v, offsets = draw.floats(size, HEADS, 24), draw.offsets(2 + size % 3, size)
     table = draw.floats(HEADS, BUCKETS)
-    return [q, k, v, offsets, table, 0.25, False, True, MAX_DISTANCE, draw.mask(size)]
+    released = [q, k, v, offsets, table, 0.25, False, True, MAX_DISTANCE, draw.mask(size)]
+    return [*released, -1, -1, None, 0.0, None]
 
 
 class JaggedAttention(nn.Module):

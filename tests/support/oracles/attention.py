@@ -1,6 +1,7 @@
 """Answers from Hugging Face and PyTorch, and a tolerance taken from PyTorch's own error."""
 
 from itertools import pairwise
+from types import SimpleNamespace
 
 import torch
 from torch.nn.functional import scaled_dot_product_attention
@@ -65,22 +66,51 @@ def sdpa_by_sequence(
     is_bidirectional=True,
     max_distance=128,
     key_mask=None,
+    window_left=-1,
+    window_right=-1,
+    alibi_slopes=None,
+    softcap=0.0,
+    key_offsets=None,
 ):
-    out = torch.zeros(v.shape, dtype=v.dtype)
-    longest = int(offsets.diff().max()) if len(offsets) > 1 else 0
-    bias = torch.zeros(q.shape[1], longest, longest, dtype=q.dtype)
+    """PyTorch's attention with a stored mask. A softcap goes through Gemma 2's own attention."""
+    heads, key_offsets = q.shape[1], offsets if key_offsets is None else key_offsets
+    out = torch.zeros(len(q), heads, v.shape[2], dtype=v.dtype)
+    longest = int(torch.cat([offsets.diff(), key_offsets.diff()]).max()) if len(offsets) > 1 else 0
+    square = torch.zeros(heads, longest, longest, dtype=q.dtype)
     if bias_table is not None:
-        bias = t5_bias(bias_table, longest, longest, is_bidirectional, max_distance).to(q.dtype)
-    for start, end in pairwise(offsets.tolist()):
-        length = end - start
-        allowed = torch.ones(length, length, dtype=torch.bool)
-        allowed = allowed.tril() if causal else allowed
+        square = t5_bias(bias_table, longest, longest, is_bidirectional, max_distance).to(q.dtype)
+    if alibi_slopes is not None:
+        distances = (torch.arange(longest) - torch.arange(longest)[:, None]).abs()
+        square = (square - alibi_slopes[:, None, None] * distances).to(q.dtype)
+    band = torch.ones(longest, longest, dtype=torch.bool)
+    band = band.tril() if causal else band
+    band = band.triu(-min(window_left, longest)) if window_left >= 0 else band
+    band = band.tril(min(window_right, longest)) if window_right >= 0 else band
+    sequences = zip(pairwise(offsets.tolist()), pairwise(key_offsets.tolist()), strict=True)
+    for (start, end), (key_start, key_end) in sequences:
+        if start == end or key_start == key_end:
+            continue
+        # The last query and the last key are both in the square's last place.
+        corner = (..., slice(start - end, None), slice(key_start - key_end, None))
+        allowed = band[corner]
         if key_mask is not None:
-            allowed = allowed & (key_mask[start:end] != 0)
-        result = scaled_dot_product_attention(
-            *(x[start:end].transpose(0, 1) for x in (q, k, v)),
-            bias[:, :length, :length].masked_fill(~allowed, -torch.inf),
-            scale=scale,
-        )
+            allowed = allowed & (key_mask[key_start:key_end] != 0)
+        operands = [
+            x.transpose(0, 1) for x in (q[start:end], *(x[key_start:key_end] for x in (k, v)))
+        ]
+        mask = square[corner].masked_fill(~allowed, -torch.inf)
+        if softcap:
+            result = _gemma_attention(*operands, mask, scale, softcap)
+        else:
+            result = scaled_dot_product_attention(*operands, mask, scale=scale, enable_gqa=True)
         out[start:end] = result.transpose(0, 1).masked_fill(~allowed.any(1)[:, None, None], 0)
     return out
+
+
+def _gemma_attention(q, k, v, mask, scale, softcap):
+    from transformers.models.gemma2.modeling_gemma2 import eager_attention_forward
+
+    layer = SimpleNamespace(num_key_value_groups=len(q) // len(k), training=False)
+    operands = (x[None] for x in (q, k, v, mask))
+    result, _ = eager_attention_forward(layer, *operands, scaling=scale, softcap=softcap)
+    return result[0].transpose(0, 1)
