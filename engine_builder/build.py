@@ -95,7 +95,7 @@ def _write_graph(source: Source, backend: Backend, staging: Path) -> tuple[Engin
     if options.sparsity == "prune":
         logger.info("pruning weights to 2:4")
         unpruned, pruning = copy_graph(source.graph), prune_weights(source.graph)
-    rewritten = rewrite_source(source.graph, options)
+    rewritten = rewrite_source(source.graph, options, source.text is not None)
     rewritten.config.value_rules += source.rules
     precision, widened = _choose_precision(source, backend)
     device = BACKENDS["torch"].choose_device(None if "cuda" in backend.devices else "cpu")

@@ -14,7 +14,15 @@ from typing import Any
 
 from .errors import BuildError, SerrateError, first_line
 from .graph.watch import any_left_behind
-from .options import BACKENDS, POOLINGS, PRECISION_NAMES, SPARSITIES, parse_memory_pools, respelled
+from .options import (
+    BACKENDS,
+    PADDING_SIDES,
+    POOLINGS,
+    PRECISION_NAMES,
+    SPARSITIES,
+    parse_memory_pools,
+    respelled,
+)
 from .report import printable, report_from_config
 from .sources.names import refuse_wrong_path
 from .telemetry import turn_off_telemetry
@@ -78,6 +86,12 @@ def _parser() -> argparse.ArgumentParser:
     add("--ignore-auto-map", action="store_true", help="build the native form of a model with code")
     add("--no-fusion", action="store_true", help="leave attention as it is written")
     add("--keep-padding", action="store_true", help="compute padded positions too")
+    add(
+        "--padding-side",
+        type=str.lower,
+        choices=PADDING_SIDES,
+        help="right: promise that no row has padding before a token, so that more can be fused",
+    )
     add("--no-check", action="store_true", help="do not compare the engine with the model")
     add("--memPoolSize", metavar="workspace:MiB", help="TensorRT's workspace limit")
     add("--onnx", metavar="MODEL", help="the model, as trtexec takes it")

@@ -11,6 +11,7 @@ from .errors import BuildError
 
 BACKENDS = ("auto", "tensorrt", "torch", "onnxruntime")
 PRECISION_NAMES = ("fp32", "fp16", "bf16")
+PADDING_SIDES = ("any", "right")
 SPARSITIES = ("auto", "off", "prune")
 # The flag's names -> those of sentence-transformers.
 POOLINGS = {"mean": "mean", "cls": "cls", "max": "max", "last": "lasttoken"}
@@ -47,10 +48,12 @@ class BuildOptions:
     pooling: str | None = None
     no_fusion: bool = False
     ignore_auto_map: bool = False
+    padding_side: str | None = None
 
     def __post_init__(self) -> None:
         named = {"backend": BACKENDS, "precision": (*PRECISION_NAMES, None), "sparsity": SPARSITIES}
-        for name, choices in (*named.items(), ("pooling", (*POOLINGS, None))):
+        named |= {"pooling": (*POOLINGS, None), "padding_side": (*PADDING_SIDES, None)}
+        for name, choices in named.items():
             if isinstance(given := getattr(self, name), str):
                 object.__setattr__(self, name, given.lower())
             if getattr(self, name) not in choices:

@@ -121,10 +121,7 @@ class ValueCheck:
                 if values.dtype.kind != "b" and not _all_below(values, 2):
                     self._refuse(values, (values != 0) & (values != 1), "a mask holds only 0 and 1")
             case "right_padded":
-                why = (
-                    "this model only counts a mask's ones, so a row must be ones and then zeros; "
-                    "pad on the right"
-                )
+                why = "this engine takes only rows of ones and then zeros; pad on the right"
                 ones = np.arange(values.shape[1]) < (values == 1).sum(1, keepdims=True)
                 self._refuse(values, values != ones, why)
             case "offsets":

@@ -17,7 +17,7 @@ from ..format.markers import RUNTIME_DOMAIN
 from ..graph.conversions import numpy_from_onnx
 from ..graph.edit import Editor, redirect, set_input, tidy, widen
 from ..graph.ir import Graph, Node, Tensor
-from ..graph.plugin_nodes import keeps_types, op_of, types_kept
+from ..graph.plugin_nodes import keeps_types, named_arguments, op_of, types_kept
 from ..graph.walk import (
     RESHAPES,
     SHAPE_READERS,
@@ -110,6 +110,9 @@ def narrow(graph: Graph, dtype: np.dtype, peaks: Mapping[str, float]) -> int:
         elif op_of(node) is not None:
             fits = large.isdisjoint(names(node.inputs)) and _fit(node.inputs, dtype)
             wanted = dtype if fits else FP32
+            # They multiply distances, which makes their rounding large.
+            slopes = named_arguments(node).get("alibi_slopes")
+            floats = [index for index in floats if node.inputs[index] is not slopes]
         elif node.op == "Gather" and is_constant(first):
             # A vector is no embedding table. It may hold thresholds or positions.
             is_table = first.values.size > len(first.values) > 0

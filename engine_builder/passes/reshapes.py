@@ -1,57 +1,86 @@
 """Collapses a chain of reshapes and transposes that moves no data into one Reshape."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from functools import cache
 from itertools import chain as flatten
+from typing import NamedTuple
 
 import sympy
 
-from ..format.dims import is_known, shape_at
+from ..format.dims import Dim, is_known, shape_at
 from ..graph.edit import Editor, redirect, tidy
-from ..graph.ir import Graph, Node
+from ..graph.ir import Graph, Node, Tensor
 from ..graph.walk import RESHAPES, producer
 
-_LAYOUTS = (*(RESHAPES - {"Identity"}), "Transpose")
+LAYOUTS = (*(RESHAPES - {"Identity"}), "Transpose")
 
 # A size and a stride in the chain's first tensor. After a transpose, an axis may need several.
 Run = tuple[int, int]
 
 
+class Step(NamedTuple):
+    """A reshape to `shape`, or with `order` a transpose."""
+
+    shape: Sequence[Dim] | None
+    order: Sequence[int] | None = None
+
+
 def collapse_layouts(graph: Graph) -> None:
     editor = Editor(graph)
-    # Large primes, so that no two axes line up by chance.
-    sizes, prime = {}, 10**6
-    for name in editor.input_axes:
-        sizes[name] = prime = int(sympy.nextprime(prime) or 0)
     for node in reversed(list(graph.nodes)):
         result = node.outputs[0]
-        if node.op not in _LAYOUTS or not is_known(result.shape, sizes):
+        if node.op not in LAYOUTS or not is_known(result.shape, editor.input_axes):
             continue
-        chain = [node]
-        while (earlier := producer(chain[0].inputs[0], *_LAYOUTS)) is not None:
-            chain.insert(0, earlier)
+        chain = layout_chain(result)
         for start in range(len(chain) - 1):
-            if _keeps_order(chain[start:], editor, sizes):
-                redirect(result, editor.reshape(chain[start].inputs[0], result.shape))
+            source = chain[start].inputs[0]
+            if keeps_order(source.shape, [*map(step_of, chain[start:])], editor):
+                redirect(result, editor.reshape(source, result.shape))
                 break
     tidy(graph)
 
 
-def _keeps_order(chain: Sequence[Node], editor: Editor, sizes: Mapping[str, int]) -> bool:
-    shapes = [chain[0].inputs[0].shape, *(node.outputs[0].shape for node in chain)]
+def layout_chain(tensor: Tensor) -> list[Node]:
+    """The reshapes and transposes that end in the tensor, in running order."""
+    chain: list[Node] = []
+    while (node := producer(tensor, *LAYOUTS)) is not None:
+        chain.insert(0, node)
+        tensor = node.inputs[0]
+    return chain
+
+
+def step_of(node: Node) -> Step:
+    shape = node.outputs[0].shape
+    if node.op != "Transpose" or shape is None:
+        return Step(shape)
+    return Step(shape, node.attrs.get("perm", range(len(shape))[::-1]))
+
+
+def keeps_order(first: Sequence[Dim] | None, steps: Sequence[Step], editor: Editor) -> bool:
+    """Whether the steps leave each value of a tensor of shape `first` where it is in memory."""
+    shapes = [first, *(step.shape for step in steps)]
+    known = [shape for shape in shapes if shape is not None and 0 not in shape]
     # One size speaks for all only where dimensions are polynomials: no floor, minimum or maximum.
-    if any(shape is None or 0 in shape or not editor.can_compute(shape) for shape in shapes):
+    if len(known) < len(shapes) or not all(map(editor.can_compute, known)):
         return False
-    first, *later = (shape_at(shape, sizes) for shape in shapes)
-    axes = _regrouped([(math.prod(first), 1)], first)
-    for node, shape in zip(chain, later, strict=True):
+    sizes = {name: _large_prime(index) for index, name in enumerate(editor.input_axes)}
+    start, *later = (shape_at(shape, sizes) for shape in known)
+    axes = _regrouped([(math.prod(start), 1)], start)
+    for step, shape in zip(steps, later, strict=True):
         if axes is None:
             return False
-        if node.op == "Transpose":
-            axes = [axes[axis] for axis in node.attrs.get("perm", range(len(axes))[::-1])]
+        if step.order is not None:
+            axes = [axes[axis] for axis in step.order]
         else:
             axes = _regrouped(_merged(axes), shape)
     return axes is not None and len(_merged(axes)) <= 1
+
+
+@cache
+def _large_prime(index: int) -> int:
+    """With such sizes, no two axes line up by chance."""
+    return int(sympy.nextprime(10**6, index + 1) or 0)
 
 
 def _merged(axes: Sequence[Sequence[Run]]) -> list[Run]:

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ..analysis.jagged import declare_jagged, declared_rules, describe_jagged
@@ -10,11 +10,12 @@ from ..analysis.limits import limits_from_graph
 from ..analysis.row_independence import require_independent_rows
 from ..analysis.value_rules import input_rules
 from ..errors import BuildError
-from ..format.config import CheckRecord, EngineConfig, TensorInfo
+from ..format.config import CheckRecord, EngineConfig, Padding, TensorInfo, ValueRule
 from ..format.dims import dim_text, is_known, symbols_in
 from ..format.dtypes import PRECISIONS
 from ..format.folder import installed_versions
 from ..format.layout import BatchLayout
+from ..format.markers import MASK
 from ..graph.conversions import TORCH_FROM_NUMPY
 from ..graph.edit import copy_graph
 from ..graph.ir import Graph, Tensor
@@ -23,7 +24,7 @@ from ..graph.walk import Declined, unique
 from ..options import BuildOptions
 from .attention.fuse import Fusion, fuse_attention
 from .packing.pack import pack_tokens
-from .packing.padding import find_padding
+from .packing.padding import can_pad_right, find_padding
 from .precision import narrow, own_precision, widen_inside
 from .reshapes import collapse_layouts
 from .simplify import simplify
@@ -40,8 +41,11 @@ class Rewritten:
     keeps: list[Tensor]
 
 
-def rewrite_source(source: Graph, options: BuildOptions) -> Rewritten:
-    """Every pass but precision. `source` stays as it is."""
+def rewrite_source(source: Graph, options: BuildOptions, is_text: bool = False) -> Rewritten:
+    """Every pass but precision. `source` stays as it is.
+
+    A text engine is padded on the right, and holds its callers to that where a layer needs it.
+    """
     graph = copy_graph(source)
     logger.info("folding constants and inferring shapes")
     declared = declare_jagged(
@@ -54,16 +58,24 @@ def rewrite_source(source: Graph, options: BuildOptions) -> Rewritten:
     rules += [rule for rule in declared_rules(graph, declared) if rule not in rules]
     layout = BatchLayout(inputs, rules)
     limits = limits_from_graph(graph, layout, caps, options)
-    fusion = Fusion([], [], [])
+    fusion = Fusion()
     if not options.no_fusion:
         logger.info("fusing attention")
-        fusion = fuse_attention(graph, limits)
+        may_pad_right = options.padding_side == "right" or (is_text and not options.padding_side)
+        fusion = fuse_attention(graph, limits, may_pad_right, options.keep_padding)
     collapse_layouts(graph)
     padding, masks = find_padding(graph, fusion.layers, rules, limits)
     computed = watch_computed_values(graph, {id(layer.node) for layer in fusion.layers})
     notes = ["attention: left as written (--no-fusion)"] if options.no_fusion else fusion.notes()
+    pads_right = options.padding_side == "right" or fusion.needs_right_padding
+    if pads_right:
+        mask = _right_padded_input(graph, padding, masks)
+        masks.append(ValueRule(mask, "right_padded"))
+        notes.append(f"mask: {mask!r} must be padded on the right")
     if fusion.layers:
-        packing = pack_tokens(graph, fusion.layers, limits, padding, options.keep_padding)
+        packing = pack_tokens(
+            graph, fusion.layers, limits, padding, options.keep_padding, pads_right
+        )
         limits.counts_packed_tokens = packing.removed and len(limits.token_dims) == 1
         notes.append(packing.note)
     independent = False
@@ -92,6 +104,17 @@ def rewrite_source(source: Graph, options: BuildOptions) -> Rewritten:
     )
     keeps = unique(layer.keep for layer in fusion.layers if layer.keep is not None)
     return Rewritten(graph, config, keeps)
+
+
+def _right_padded_input(graph: Graph, padding: Padding | None, masks: Sequence[ValueRule]) -> str:
+    if padding is not None and can_pad_right(padding, masks):
+        return padding.input
+    if padding is None and any(t.name == MASK and len(t.shape) == 2 for t in graph.inputs):
+        return MASK
+    raise BuildError(
+        "--padding-side right needs an input that is 1 at tokens and 0 at padding, which attention "
+        f"reads as its mask or which is named {MASK!r}; leave the flag out"
+    )
 
 
 def set_precision(rewritten: Rewritten, precision: str, peaks: Mapping[str, float]) -> list[str]:

@@ -12,7 +12,7 @@ import numpy as np
 import sympy
 
 from ..errors import BuildError
-from ..format.dims import is_static
+from ..format.dims import is_static, symbol, symbols_in
 from ..format.dtypes import BOOL, FP16, INT64, is_float
 from ..graph.control_flow import is_control
 from ..graph.edit import Editor, redirect, tidy
@@ -64,6 +64,7 @@ def simplify(graph: Graph) -> dict[str, int]:
             continue
         if node.op == "Slice" and is_constant(node.inputs[0]) and result.shape is not None:
             _assume_slice_fits(result, editor, caps)
+            _assume_tail_fits(node, inference, editor, caps)
             inference.forget(result)
         elements = inference.elements(result) if result.dtype in (INT64, BOOL) else None
         if _is_no_op(node):
@@ -94,6 +95,25 @@ def _assume_slice_fits(result: Tensor, editor: Editor, caps: dict[str, int]) -> 
             name = str(length)
             if isinstance(most, sympy.Integer) and name in editor.input_axes:
                 caps[name] = min(int(most), caps.get(name, int(most)))
+                result.shape[axis] = length
+
+
+def _assume_tail_fits(
+    node: Node, inference: Inference, editor: Editor, caps: dict[str, int]
+) -> None:
+    """The same for `table[512 - length :]` and `table[-length:]`."""
+    table, result = node.inputs[0], node.outputs[0]
+    given = [inference.elements(tensor) for tensor in node.inputs[1:]]
+    known = [values for values in given if values is not None]
+    if len(known) < max(3, len(given)) or any(step != 1 for steps in known[3:] for step in steps):
+        return
+    for start, end, axis in zip(*known[:3], strict=True):
+        if not is_static([end, axis]) or end < (most := table.shape[axis]):
+            continue
+        for name in symbols_in([start]) & editor.input_axes.keys():
+            length = symbol(name)
+            if start in (-length, most - length, sympy.Max(0, most - length)):
+                caps[name] = min(most, caps.get(name, most))
                 result.shape[axis] = length
 
 

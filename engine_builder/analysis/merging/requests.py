@@ -158,7 +158,8 @@ class Requests(Follower):
             if parameter.kind != "tensor" or tensor is None or parameter.name in divided:
                 continue
             plain_rows = tensor.name not in (*self.outer, *self._shifts, *self._offsets)
-            if self.axes(tensor) != ([] if "table" in parameter.name else [0]) or not plain_rows:
+            is_shared = "table" in parameter.name or parameter.name == "alibi_slopes"
+            if self.axes(tensor) != ([] if is_shared else [0]) or not plain_rows:
                 raise Stop(f"has a {parameter.name} that does not go request by request")
         if any(self.axes(tensor) != [0] for tensor in node.outputs):
             raise Stop("has a size that depends on the whole batch", mixes=True)

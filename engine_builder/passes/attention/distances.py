@@ -12,8 +12,8 @@ import numpy as np
 from ...analysis.merging.bounds import Bounds
 from ...analysis.merging.follow import Follower
 from ...analysis.merging.requests import Requests
-from ...format.dims import Sizes, is_static, shape_at, symbols_in
-from ...format.dtypes import FP32
+from ...format.dims import Dim, Sizes, is_static, shape_at, symbols_in
+from ...format.dtypes import BOOL, FP32
 from ...format.layout import BatchLayout
 from ...graph.edit import Editor, graph_from_nodes, set_input
 from ...graph.evaluate import Probe
@@ -47,12 +47,11 @@ class _Length(Follower):
         """Any axis may go anywhere."""
 
 
-def refuse_sizes_as_values(graph: Graph, cone: Sequence[Node], logits: Tensor) -> None:
+def refuse_sizes_as_values(
+    graph: Graph, cone: Sequence[Node], square: Tensor, batch: Dim, length: Dim
+) -> None:
     """Terms that compute with a size, or across rows, may differ at a size that no probe has."""
-    part, (batch, _, length, _) = (
-        graph_from_nodes(cone, free_inputs(cone), [logits], graph),
-        logits.shape,
-    )
+    part = graph_from_nodes(cone, free_inputs(cone), [square], graph)
     bounds = Bounds(part, set())
     for follower in (
         _Length(part, symbols_in([length]), bounds),
@@ -68,15 +67,28 @@ def mask_patterns(shape: tuple[int, int], masked: bool) -> list[np.ndarray]:
     return [full, ~full, some, ~some] if masked else [full]
 
 
+def given_values(
+    zeroed: Sequence[Tensor], masks: Sequence[Tensor], pattern: np.ndarray
+) -> dict[str, np.ndarray]:
+    zeros = {tensor.name: np.zeros([1] * len(tensor.shape), FP32) for tensor in zeroed}
+    return zeros | {mask.name: pattern.astype(mask.dtype) for mask in masks}
+
+
 def sparse_probe(
-    graph: Graph, cone: Sequence[Node], given: Sequence[Tensor], largest: Sizes, least: int
+    graph: Graph,
+    cone: Sequence[Node],
+    zeroed: Sequence[Tensor],
+    masks: Sequence[Tensor],
+    dims: tuple[Dim, Dim],
+    largest: Sizes,
+    least: int,
 ) -> tuple[Evaluate, np.ndarray] | None:
     """A probe of a few positions, and those. None unless distance and mask are all that count.
 
-    `cone` ends in the scores, and starts from `given`: the matmul, then the mask if there is one.
+    `cone` ends in a square. It starts from `zeroed`, such as the matmul, and from any mask.
     """
     part = graph_from_nodes(cone, free_inputs(cone), cone[-1].outputs, graph)
-    batch, _, length, _ = given[0].shape
+    batch, length = dims
     if is_static([length]):
         return None
 
@@ -89,13 +101,20 @@ def sparse_probe(
     if not all(_is_uniform(node) and len(lengths(node.outputs[0])) == 2 for node in squares):
         return None
     # What goes into a square varies along one length at most, so it is cheap to evaluate whole.
-    sides = {id(node): [t for t in _values_of(node) if len(lengths(t)) < 2] for node in squares}
+    sides = {
+        id(node): [
+            t for t in _values_of(node) if len(lengths(t)) < 2 and t.name not in names(zeroed)
+        ]
+        for node in squares
+    }
     longest = largest[str(length)]
     rows = max(1, min(shape_at([batch], largest)[0], _MOST_VALUES // longest))
     sizes = {**largest, **dict.fromkeys(symbols_in([batch]), rows)}
-    runs = _evaluated(part, unique(t for some in sides.values() for t in some), given[1:], sizes)
+    runs = _evaluated(part, unique(t for some in sides.values() for t in some), masks, sizes)
     positions, editor, fed = _cover(longest, least), Editor(part), {}
     for node in squares:
+        if node.op == "Trilu":
+            _cut_by_positions(node, positions, editor)
         varying = [t for t in sides[id(node)] if not _follows_mask(runs[t.name], lengths(t))]
         if not varying:
             continue
@@ -107,11 +126,10 @@ def sparse_probe(
             set_input(node, index, chosen := editor.variable(tensor.dtype, tensor.shape))
             values = runs[tensor.name][0][1].take(positions, lengths(tensor)[0])
             fed[chosen.name] = values[tuple(slice(1 if d == batch else None) for d in tensor.shape)]
-    probe = Probe(part, part.outputs, given)
+    probe = Probe(part, part.outputs, [*zeroed, *masks])
 
     def evaluate(sizes: Sizes, pattern: np.ndarray) -> np.ndarray:
-        masks = {mask.name: pattern.astype(mask.dtype) for mask in given[1:]}
-        return probe(sizes, fed | masks | {given[0].name: np.zeros((1, 1, 1, 1), FP32)})[0]
+        return probe(sizes, fed | given_values(zeroed, masks, pattern))[0]
 
     return evaluate, positions
 
@@ -122,10 +140,25 @@ _Runs = list[tuple[np.ndarray, np.ndarray]]
 
 def _is_uniform(node: Node) -> bool:
     if node.op == "Trilu":
-        # These diagonals part keys by their order alone.
-        diagonal = scalar_of(node.inputs[1]) if present(node.inputs[1:]) else 0
-        return diagonal in ((0, 1) if node.attrs.get("upper", 1) else (-1, 0))
+        on_square = len(set(node.outputs[0].shape[-2:])) == 1
+        return on_square and all(map(is_constant, present(node.inputs[1:])))
+    if node.op == "Slice":
+        forwards = all(is_constant(t) and (t.values == 1).all() for t in present(node.inputs[4:]))
+        return forwards and node.inputs[0].shape == node.outputs[0].shape
     return node.op in _UNIFORM or (node.op == "Gather" and is_constant(node.inputs[0]))
+
+
+def _cut_by_positions(node: Node, positions: np.ndarray, editor: Editor) -> None:
+    """Make a Trilu, which counts rows and columns, go by these positions."""
+    diagonal = scalar_of(node.inputs[1]) if present(node.inputs[1:]) else 0
+    ahead, square = positions[None, :] - positions[:, None], node.inputs[0]
+    kept = editor.constant(ahead >= diagonal if node.attrs.get("upper", 1) else ahead <= diagonal)
+    node.op, node.attrs = "And" if square.dtype == BOOL else "Where", {}
+    node.inputs = [
+        kept,
+        square,
+        *([] if square.dtype == BOOL else [editor.constant(0, square.dtype)]),
+    ]
 
 
 def _values_of(node: Node) -> list[Tensor]:

@@ -4,8 +4,9 @@ Exporters spell both in many ways. But the bias depends on shapes alone and the 
 `[batch, length]` tensor, so the graph is run with zero scores and compared with the kernel's rule.
 """
 
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,51 +25,32 @@ from ...graph.walk import (
     describe,
     free_inputs,
     is_constant,
+    names,
     producer,
     scalar_of,
     value_sources,
     variables,
 )
-from .distances import Evaluate, mask_patterns, refuse_sizes_as_values, sparse_probe
+from .distances import Evaluate, given_values, mask_patterns, refuse_sizes_as_values, sparse_probe
+from .ramps import Ramp, read_ramp
 from .relative_bias import Bias, bias_from_buckets, bias_from_values
+from .skeleton import Scores
+from .variant import AttentionVariant, Mask
 
 # The lengths at which every query and key is evaluated: as a rule, and at most.
 _USUAL_PROBE, LONGEST_PROBE = 160, 4096
 # A term between these is neither rounding nor a mask.
 _FAINT, _STRONG = 1e-3, -MASKED
-
-# How to evaluate the terms, at which sizes, and at which positions if not at all of them.
-Trial = tuple[Evaluate, Sizes, np.ndarray | None]
-
-
-@dataclass
-class Scores:
-    matmul: Node
-    # The nodes between the matmul and the softmax, last first.
-    steps: list[Node]
-    logits: Tensor
-    scale: float
+_OTHER_MASK = "the mask does more than hide padding, future keys and keys outside a window"
+_WEAK_MASK = "its mask is too weak to hide a near key from a query whose keys are far, under ALiBi"
+_OTHER_BIAS = "what is added to the scores is neither a bucketed relative bias nor ALiBi"
 
 
-@dataclass
-class Mask:
-    source: Tensor  # [batch, length], of 0 and 1
-    padding: int  # which of the two hides a key
-
-
-@dataclass
-class Terms:
-    bias: Bias | None
-    mask: Mask | None
-    causal: bool
-
-    def describe(self) -> str:
-        parts = ["no bias", "key mask" if self.mask else "no mask", *["causal"] * self.causal]
-        if self.bias:
-            direction = "bidirectional" if self.bias.is_bidirectional else "unidirectional"
-            buckets, distance = self.bias.table.shape[1], self.bias.max_distance
-            parts[0] = f"{direction} bias, {buckets} buckets, max_distance {distance}"
-        return ", ".join(parts)
+class Trial(NamedTuple):
+    evaluate: Evaluate
+    sizes: Sizes
+    # Where in a sequence each query and key of the result stands.
+    positions: np.ndarray
 
 
 class TermReader:
@@ -77,10 +59,10 @@ class TermReader:
         self._sources = value_sources(graph)
         self._mask_inputs = mask_inputs(graph)
         # Layers mostly share their terms.
-        self._known: dict[Hashable, Terms | Declined] = {}
+        self._known: dict[Hashable, AttentionVariant | Declined] = {}
 
-    def read(self, scores: Scores) -> Terms:
-        chain = {id(node.outputs[0]) for node in (scores.matmul, *scores.steps)}
+    def read(self, scores: Scores) -> AttentionVariant:
+        chain = {id(scores.product), *(id(node.outputs[0]) for node in scores.steps)}
 
         def identity(tensor: Tensor) -> Hashable:
             value = scalar_of(tensor)
@@ -95,71 +77,87 @@ class TermReader:
                 self._known[key] = reason
             except EvaluationError as error:
                 self._known[key] = Declined(f"its bias or mask cannot be evaluated: {error}")
-        terms = self._known[key]
-        if isinstance(terms, Declined):
-            raise terms
-        return terms
+        variant = self._known[key]
+        if isinstance(variant, Declined):
+            raise variant
+        return variant
 
-    def _evaluate(self, scores: Scores) -> Terms:
+    def _evaluate(self, scores: Scores) -> AttentionVariant:
         batch, heads, length, _ = scores.logits.shape
-        matmul = scores.matmul.outputs[0]
-        cone, leaves = self._cone(scores)
-        lookup, longest = self._bias_lookup(cone, heads), self._range(length)[1]
-        refuse_sizes_as_values(self._graph, cone, scores.logits)
+        longest = self._range(length)[1]
+        ramp = self._ramp(scores)
+        zeroed = [scores.product, *([ramp.term] if ramp else [])]
+        cone, leaves = self._cone(scores, zeroed)
+        lookup = self._bias_lookup(cone, heads)
+        refuse_sizes_as_values(self._graph, cone, scores.logits, batch, length)
         bias, size = None, min(longest, _USUAL_PROBE)
         if lookup is not None:
             bias, size = self._read_bias(lookup, heads, length, size)
-        probe = Probe(self._graph, [scores.logits], [matmul, *leaves])
-        zeros = {matmul.name: np.zeros((1, 1, 1, 1), FP32)}
+        trials = self.trials(scores.logits, cone, zeroed, leaves, (batch, length), size)
+        candidates = list(_candidates(trials[-1], scores.logits, bias, leaves))
+        for trial in trials:
+            rows, columns = shape_at([batch, length], trial.sizes)
+            for pattern in mask_patterns((rows, columns), bool(leaves)):
+                added = trial.evaluate(trial.sizes, pattern)
+                added = np.broadcast_to(added, (rows, added.shape[1], columns, columns))
+                seen = _Seen(added, pattern, trial.positions, ramp)
+                before, candidates = candidates, [v for v in candidates if seen.hides(v, longest)]
+                if not candidates:
+                    is_weak = any(seen.hides(variant, longest, MASKED) for variant in before)
+                    raise Declined(_WEAK_MASK if is_weak else _OTHER_MASK)
+                if lookup is None and is_static([length]):
+                    for variant in (each for each in candidates if each.slopes is None):
+                        variant.bias = variant.bias or seen.stored_bias(variant, heads)
+                candidates = [variant for variant in candidates if seen.adds(variant)]
+                if not candidates:
+                    raise Declined(_OTHER_BIAS)
+        if leaves and leaves[0].dtype != BOOL:
+            self._refuse_weights(trials[1].evaluate, trials[1].sizes, leaves[0])
+        return _with_ramp(candidates[0], ramp)
+
+    def trials(
+        self,
+        square: Tensor,
+        cone: list[Node],
+        zeroed: list[Tensor],
+        masks: list[Tensor],
+        dims: tuple[Dim, Dim],
+        size: int = _USUAL_PROBE,
+    ) -> list[Trial]:
+        """Ways to evaluate `square`, which `cone` makes. The last shows the longest length.
+
+        It has every distance there, or if that does not say it all, every pair.
+        """
+        (batch, length), probe = dims, Probe(self._graph, [square], [*zeroed, *masks])
+        least, longest = self._range(length)
 
         def dense(sizes: Sizes, pattern: np.ndarray) -> np.ndarray:
-            return probe(sizes, zeros | {t.name: pattern.astype(t.dtype) for t in leaves})[0]
+            return probe(sizes, given_values(zeroed, masks, pattern))[0]
 
-        shapes = [{batch: rows, length: n} for rows, n in ((3, 1), (3, 13), (1, size))]
-        trials: list[Trial] = [(dense, self._sizes(shape), None) for shape in shapes]
-        if size < longest:
-            trials.append(self._longest_trial(scores, cone, leaves, dense))
-        candidates = [
-            Terms(bias, Mask(leaves[0], padding) if leaves else None, causal)
-            for padding in (0, 1)[: 1 + len(leaves)]
-            for causal in (False, True)
-        ]
-        for evaluate, sizes, positions in trials:
-            rows, columns = shape_at([batch, length], sizes)
-            positions = np.arange(columns) if positions is None else positions
-            for pattern in mask_patterns((rows, columns), bool(leaves)):
-                added = evaluate(sizes, pattern)
-                added = np.broadcast_to(added, (rows, added.shape[1], columns, columns))
-                candidates = [terms for terms in candidates if _hides(added, pattern, terms)]
-                if not candidates:
-                    raise Declined("the mask does more than hide padded or future keys")
-                if lookup is None and is_static([length]):
-                    for terms in candidates:
-                        terms.bias = terms.bias or _stored_bias(added, pattern, terms, heads)
-                candidates = [t for t in candidates if _adds(added, pattern, t, positions)]
-                if not candidates:
-                    raise Declined("what is added to the scores is not a bucketed relative bias")
-        if leaves and leaves[0].dtype != BOOL:
-            self._refuse_weights(dense, trials[1][1], leaves[0])
-        return candidates[0]
+        def trial(rows: int, count: int) -> Trial:
+            sizes = self._sizes({batch: rows, length: count})
+            return Trial(dense, sizes, np.arange(size_of(length, sizes)))
 
-    def _longest_trial(
-        self, scores: Scores, cone: list[Node], leaves: list[Tensor], dense: Evaluate
-    ) -> Trial:
-        """Every distance at the longest length, or if that does not say it all, every pair."""
-        batch, _, length, _ = scores.logits.shape
-        least, longest = self._range(length)
+        trials = [trial(3, 1), trial(3, 13), trial(1, size)]
+        if size >= longest:
+            return trials
         largest = self._sizes({batch: self._range(batch)[1], length: longest})
-        given = [scores.matmul.outputs[0], *leaves]
-        if sparse := sparse_probe(self._graph, cone, given, largest, least):
+        if sparse := sparse_probe(self._graph, cone, zeroed, masks, dims, largest, least):
             evaluate, positions = sparse
-            return evaluate, self._sizes({batch: 1, length: len(positions)}), positions
+            sizes = self._sizes({batch: 1, length: len(positions)})
+            return [*trials, Trial(evaluate, sizes, positions)]
         if longest > LONGEST_PROBE:
             raise Declined(
                 f"its bias or mask does not go by distance alone, and may change past "
                 f"{LONGEST_PROBE} tokens"
             )
-        return dense, self._sizes({batch: 1, length: longest}), None
+        return [*trials, trial(1, longest)]
+
+    def _ramp(self, scores: Scores) -> Ramp | None:
+        length = scores.logits.shape[2]
+        sizes = self._sizes({length: self._range(length)[1]})
+        ramps = (read_ramp(self._graph, *addend, scores.logits, sizes) for addend in scores.addends)
+        return next(filter(None, ramps), None)
 
     def _refuse_weights(self, dense: Evaluate, sizes: Sizes, mask: Tensor) -> None:
         """`log(weight)` is a mask at 0 and 1 too, but such a model is meant for other values."""
@@ -171,18 +169,18 @@ class TermReader:
             if ((change > _FAINT) & (change < _STRONG)).any():
                 raise Declined(f"{mask.name!r} weighs the keys, and does not only hide some")
 
-    def _cone(self, scores: Scores) -> tuple[list[Node], list[Tensor]]:
+    def _cone(self, scores: Scores, zeroed: list[Tensor]) -> tuple[list[Node], list[Tensor]]:
         """The nodes that add the terms, and the mask that they start from, if there is one."""
         batch, _, length, _ = scores.logits.shape
-        matmul = scores.matmul.outputs[0]
+        given = set(names(zeroed))
 
         def is_mask(tensor: Tensor) -> bool:
             leaf = tensor.dtype == BOOL or producer(tensor) is None
             return leaf and tensor.shape == [batch, length] and bool(self._sources.get(tensor.name))
 
-        cone = ancestors([scores.logits], lambda tensor: tensor is matmul or is_mask(tensor))
+        cone = ancestors([scores.logits], lambda tensor: tensor.name in given or is_mask(tensor))
         read = {t.name for n in cone if n.op not in SHAPE_READERS for t in variables(n.inputs)}
-        leaves = [t for t in free_inputs(cone) if t.name in read and t is not matmul]
+        leaves = [t for t in free_inputs(cone) if t.name in read - given]
         masks = [t for t in leaves if is_mask(t) and (producer(t) or t.name in self._mask_inputs)]
         if len(leaves) > 1 or len(masks) < len(leaves):
             found = ", ".join(f"{tensor.name!r} {tensor.shape}" for tensor in leaves[:3])
@@ -244,36 +242,88 @@ def _table(lookup: Node) -> np.ndarray:
     return values if lookup.attrs.get("axis", 0) % 2 else values.T
 
 
-def _allowed(pattern: np.ndarray, terms: Terms) -> np.ndarray:
-    """`[batch, queries, keys]`: what the kernel would attend to."""
-    rows, length = pattern.shape
-    keys = pattern != terms.mask.padding if terms.mask else np.ones_like(pattern)
-    allowed = np.broadcast_to(keys[:, None, :], (rows, length, length))
-    return np.tril(allowed) if terms.causal else allowed
+def _candidates(
+    longest: Trial, logits: Tensor, bias: Bias | None, masks: list[Tensor]
+) -> Iterator[AttentionVariant]:
+    """The variants that a row with no padding suggests, the simplest first."""
+    batch, heads, length, _ = logits.shape
+    shape, positions = shape_at([batch, length], longest.sizes), longest.positions
+    ahead = positions[None, :] - positions[:, None]
+    for padding in (0, 1)[: 1 + len(masks)]:
+        added = longest.evaluate(longest.sizes, np.full(shape, not padding))[0]
+        added = np.broadcast_to(added, (len(added), *ahead.shape))
+        # What a query adds for the key just before it.
+        step = np.broadcast_to(added[:, 1, 0], heads) if len(ahead) > 1 else np.zeros(heads)
+        sloped = bias is None and step.any() and (step > MASKED).all()
+        for slopes in (None, -step)[: 1 + bool(sloped)]:
+            visible = ahead[(added > _floor(slopes, positions[-1])).any(0)]
+            if not visible.size or visible.min() > 0 or visible.max() < 0:
+                continue
+            left, right = (
+                -1 if n == positions[-1] else int(n) for n in (-visible.min(), visible.max())
+            )
+            variant = AttentionVariant(bias, None, right == 0, left, right or -1, slopes)
+            if not masks:
+                yield variant
+            for hides_queries in (False, True) if masks else ():
+                yield replace(variant, mask=Mask(masks[0], padding, hides_queries))
 
 
-def _hides(added: np.ndarray, pattern: np.ndarray, terms: Terms) -> bool:
-    """Whether `added` hides just the keys that `terms` would. A query with none is unspecified."""
-    return all(
-        (((row <= MASKED) != allowed) | ~allowed.any(1, keepdims=True)).all()
-        for row, allowed in zip(added, _allowed(pattern, terms), strict=True)
-    )
+def _floor(slopes: np.ndarray | None, longest: int) -> float:
+    """A mask must stay this low, to hide a near key from a query whose real keys are far."""
+    return MASKED - (0 if slopes is None else float(np.abs(slopes).max()) * longest)
 
 
-def _adds(added: np.ndarray, pattern: np.ndarray, terms: Terms, positions: np.ndarray) -> bool:
-    """Whether `added` is just the bias at the keys that count."""
-    bias = terms.bias
-    expected = bias.table.astype(FP32)[:, bias.buckets(positions)] if bias else 0
-    return all(
-        ((row == expected) | ~allowed).all()
-        for row, allowed in zip(added, _allowed(pattern, terms), strict=True)
-    )
+def _with_ramp(variant: AttentionVariant, ramp: Ramp | None) -> AttentionVariant:
+    if ramp is None:
+        return variant
+    if not variant.causal:
+        raise Declined("its bias rises with the key's position, which is ALiBi only if causal")
+    return replace(variant, slopes=ramp.slopes + (0 if variant.slopes is None else variant.slopes))
 
 
-def _stored_bias(added: np.ndarray, pattern: np.ndarray, terms: Terms, heads: int) -> Bias | None:
-    if terms.mask and (pattern == terms.mask.padding).any():
-        return None
-    values = np.where(_allowed(pattern[:1], terms), added[0], 0)
-    if not values.any():
-        return None
-    return bias_from_values(np.broadcast_to(values, (heads, *values.shape[1:])), terms.causal)
+class _Seen(NamedTuple):
+    """What was added to the scores, but for a ramp, under one mask."""
+
+    added: np.ndarray
+    pattern: np.ndarray
+    positions: np.ndarray
+    ramp: Ramp | None
+
+    def hides(self, variant: AttentionVariant, longest: int, hidden: float | None = None) -> bool:
+        """Whether just the variant's keys are hidden. A query with none is unspecified.
+
+        `hidden` is the most that a hidden key may get, if that need not outweigh the bias.
+        """
+        floor = _floor(variant.slopes, longest - 1) - (2 * self.ramp.height if self.ramp else 0)
+        for row, allowed in self._rows(variant):
+            agrees = np.where(allowed, row > floor, row <= (hidden or floor))
+            # A model that lets padding see padding is meant for segments, not for 0 and 1.
+            strict = variant.mask is not None and variant.mask.hides_queries
+            if not (agrees if strict else agrees | ~allowed.any(1, keepdims=True)).all():
+                return False
+        return True
+
+    def adds(self, variant: AttentionVariant) -> bool:
+        """Whether just its bias is added at the keys that count."""
+        bias, slopes, positions = variant.bias, variant.slopes, self.positions
+        expected, rounding = bias.table.astype(FP32)[:, bias.buckets(positions)] if bias else 0, 0
+        if slopes is not None:
+            distances = np.abs(positions[None, :] - positions[:, None]).astype(FP32)
+            expected = -slopes[:, None, None] * distances
+            rounding = 4 * np.finfo(FP32).eps * np.abs(expected)
+        return all(
+            ((np.abs(row - expected) <= rounding) | ~allowed).all()
+            for row, allowed in self._rows(variant)
+        )
+
+    def stored_bias(self, variant: AttentionVariant, heads: int) -> Bias | None:
+        if variant.mask and (self.pattern == variant.mask.padding).any():
+            return None
+        values = np.where(variant.sees(self.pattern[:1], self.positions), self.added[0], 0)
+        if not values.any():
+            return None
+        return bias_from_values(np.broadcast_to(values, (heads, *values.shape[1:])), variant.causal)
+
+    def _rows(self, variant: AttentionVariant) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        return zip(self.added, variant.sees(self.pattern, self.positions), strict=True)

@@ -23,10 +23,10 @@ from ...graph.walk import (
     present,
     producer,
 )
+from .tokens_first import REDUCTIONS, obstacle_after
 
 # Nodes in running order, each with the positions of its inputs that have a value for each token.
 Core: TypeAlias = list[tuple[Node, list[int]]]
-_REDUCTIONS = ("ReduceMean", "ReduceSum", "ReduceMax", "ReduceMin", "ReduceL2")
 
 
 @dataclass
@@ -95,6 +95,8 @@ class TokenLayout:
             fits = fits and all(np.prod(bias.shape[:-1]) == 1 for bias in others[1:])
         elif node.op == "Gather":
             fits = axis_of(node, self.opset) >= lead
+        elif node.op == "Tile":
+            fits = bool((others[0].values[:lead] == 1).all())
         elif node.op == "Transpose":
             fits = list(node.attrs.get("perm", ()))[:lead] == [*range(lead)]
         elif node.op in DEFAULT_AXES:
@@ -105,7 +107,7 @@ class TokenLayout:
             axes = node.inputs[3].values if present(node.inputs[3:4]) else [0]
             fits = all(axis % rank >= lead for axis in axes)
         else:
-            fits = node.op in _REDUCTIONS and min(axes_of(node) or [0]) >= lead
+            fits = node.op in REDUCTIONS and min(axes_of(node) or [0]) >= lead
         return varying if fits else None
 
     def _elementwise_inputs(self, node: Node, lead: int, rank: int) -> list[int] | None:
@@ -136,6 +138,8 @@ class TokenLayout:
             node.inputs = [node.inputs[0], editor.constant([-1, *features], INT64)]
         elif node.op == "Expand":
             set_input(node, 1, editor.constant([1, *features], INT64))
+        elif node.op == "Tile":
+            set_input(node, 1, editor.constant(node.inputs[1].values[shift:]))
         elif node.op == "Transpose":
             node.attrs["perm"] = [axis - shift for axis in node.attrs["perm"][shift:]]
         elif node.op in DEFAULT_AXES and not is_constant(node.inputs[0]):
@@ -143,7 +147,7 @@ class TokenLayout:
         elif node.op == "Slice":
             axes = node.inputs[3].values % len(result.shape) - shift
             set_input(node, 3, editor.constant(axes))
-        elif node.op in _REDUCTIONS:
+        elif node.op in REDUCTIONS:
             axes = [axis - shift for axis in axes_of(node) or ()]
             if "axes" in node.attrs:
                 node.attrs["axes"] = axes
@@ -170,6 +174,8 @@ def find_core(graph: Graph, layers: Sequence[Layer]) -> tuple[TokenLayout, Core]
     for node in upstream:
         if any(id(producer(tensor)) in reached for tensor in present(node.inputs)):
             if varying[id(node)] is None:
+                if node.op == "Transpose":
+                    node = obstacle_after(graph, node, layout.batch, layout.length)
                 raise Declined(f"{describe(node)}, between attention layers, is not token-wise")
             reached.add(id(node))
 

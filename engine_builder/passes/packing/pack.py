@@ -8,9 +8,8 @@ bucketed by tokens.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from ...analysis.value_rules import input_rules
 from ...format.config import Limits, Padding
 from ...format.dims import Dim, dim_text
 from ...format.dtypes import BOOL, INT32, INT64
@@ -18,9 +17,17 @@ from ...format.markers import OFFSETS, RUNTIME_DOMAIN, TOKENS
 from ...graph.edit import Editor, redirect, set_input, tidy
 from ...graph.ir import Graph, Node, Tensor
 from ...graph.plugin_nodes import set_argument
-from ...graph.walk import ELEMENTWISE, Declined, is_constant, present, producer, used_outside
+from ...graph.walk import (
+    ELEMENTWISE,
+    Declined,
+    ancestors,
+    is_constant,
+    present,
+    producer,
+    used_outside,
+)
 from .core import Core, Layer, TokenLayout, find_core
-from .padding import find_padding, follow_padding
+from .padding import follow_padding
 
 
 @dataclass
@@ -35,6 +42,7 @@ def pack_tokens(
     limits: Limits,
     padding: Padding | None,
     keep_padding: bool,
+    pads_right: bool = False,
 ) -> Packing:
     keep = layers[0].keep
     try:
@@ -47,7 +55,8 @@ def pack_tokens(
             raise Declined("--keep-padding was given")
         if keep is None:
             raise Declined("the model has no mask")
-        reach = follow_padding(graph, [node for node, _ in core], layout, limits, padding)
+        nodes = [node for node, _ in core]
+        reach = follow_padding(graph, nodes, layout, limits, padding, pads_right=pads_right)
         if reach.per_token_outputs and padding is None:
             raise Declined("no single input marks the positions that would become zero")
         spans = "from_start" if reach.reads_first_token else "trimmed"
@@ -61,18 +70,6 @@ def pack_tokens(
     _rewrite(editor, core, layers, layout, spans)
     tidy(graph)
     return Packing(spans != "whole", note)
-
-
-def reaches_keyless_queries(graph: Graph, layers: Sequence[Layer], limits: Limits) -> bool:
-    """Whether values at padding on the left may reach an output's unmasked positions."""
-    padding, _ = find_padding(graph, layers, input_rules(graph), limits)
-    try:
-        layout, core = find_core(graph, layers)
-        nodes = [node for node, _ in core]
-        reach = follow_padding(graph, nodes, layout, limits, padding, left_only=True)
-    except Declined:
-        return True
-    return reach.reads_first_token or bool(reach.per_token_outputs and padding is None)
 
 
 def _zero_padding(
@@ -111,6 +108,8 @@ def _rewrite(
     nodes = [node for node, _ in core]
     inside = {id(node) for node in nodes}
     packed: dict[tuple, Tensor] = {}
+    one_row = replace(layout, batch=1)
+    rotary = _rotary_tables(editor.graph, one_row)
 
     def pack(tensor: Tensor, lead: Sequence[Dim], rank: int) -> Tensor:
         """`tensor` with `rank` axes after its tokens, spread over those if it is broadcast."""
@@ -124,7 +123,20 @@ def _rewrite(
             rows = [lookup.inputs[0], pack(lookup.inputs[1], lead, 0)]
             packed[key] = editor.add("Gather", rows, tensor.dtype, [TOKENS, *features], axis=0)
             return packed[key]
-        if list(tensor.shape) != shape:
+        if tensor.name in rotary and len(lead) == 2 == len(tensor.shape) - rank:
+            # The core computes these from packed positions, so inside its CUDA graph.
+            maker, result = tensor.inputs[0], editor.variable(tensor.dtype, tensor.shape)
+            twin = editor.node(maker.op, maker.inputs, [result], **maker.attrs)
+            operands = {
+                position: pack(maker.inputs[position], lead, _rank_of(maker, position, one_row))
+                for position in one_row.token_inputs(twin) or ()
+            }
+            one_row.drop_token_axes(twin, editor)
+            for position, operand in operands.items():
+                set_input(twin, position, operand)
+            result.shape, packed[key] = [TOKENS, *features], result
+            return result
+        if list(tensor.shape) != shape or is_constant(tensor):
             tensor = editor.add("Expand", [tensor, editor.sizes(shape)], tensor.dtype, shape)
         packed[key] = editor.add(
             "Pack", [tensor, index], tensor.dtype, [TOKENS, *features], domain=RUNTIME_DOMAIN
@@ -137,8 +149,10 @@ def _rewrite(
             tensor = node.inputs[position]
             if id(producer(tensor)) not in inside:
                 like = node.outputs[0] if node.op in ELEMENTWISE else tensor
-                lead, rank = like.shape[: layout.leading(like)], len(layout.features(like))
-                changes.append((node, position, pack(tensor, lead, rank)))
+                lead = like.shape[: layout.leading(like)]
+                changes.append(
+                    (node, position, pack(tensor, lead, _rank_of(node, position, layout)))
+                )
         if not node.domain:
             layout.drop_token_axes(node, editor)
     for node, position, tensor in changes:
@@ -154,6 +168,30 @@ def _rewrite(
         redirect(tensor, editor.reshape(padded, tensor.shape), readers)
     for tensor in [tensor for node in nodes for tensor in present(node.outputs)]:
         tensor.shape = [TOKENS, *layout.features(tensor)]
+
+
+def _rank_of(node: Node, position: int, layout: TokenLayout) -> int:
+    """How many axes a token-wise node's input has after its tokens, once it is broadcast."""
+    return len(
+        layout.features(node.outputs[0] if node.op in ELEMENTWISE else node.inputs[position])
+    )
+
+
+def _rotary_tables(graph: Graph, one_row: TokenLayout) -> set[str]:
+    """Sines and cosines that all rows share, and what is made token by token around them."""
+
+    def is_shared(node: Node) -> bool:
+        whole = len(node.outputs) == 1 and one_row.leading(node.outputs[0]) == 2
+        return whole and one_row.token_inputs(node) is not None
+
+    waves = [node.outputs[0] for node in graph.nodes if node.op in ("Sin", "Cos")]
+    found = {
+        node.outputs[0].name for node in ancestors(waves, lambda t: not is_shared(t.inputs[0]))
+    }
+    for node in graph.nodes:
+        if any(tensor.name in found for tensor in node.inputs) and is_shared(node):
+            found.add(node.outputs[0].name)
+    return found
 
 
 def _is_row_lookup(node: Node, rank: int) -> bool:

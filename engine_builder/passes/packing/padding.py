@@ -25,6 +25,7 @@ from ...graph.walk import (
     value_sources,
 )
 from .core import Layer, TokenLayout
+from .last_token import reads_last_token
 
 _FINITE = RESHAPES | {"Add", "Cast", "Concat", "Gemm", "MatMul", "Mul", "Relu", "Sub", "Tanh"}
 _GATE_STEPS = ELEMENTWISE | RESHAPES | {"Expand"}
@@ -64,6 +65,13 @@ def find_padding(
     return padding, [ValueRule(name, "mask") for name in sorted(masks)]
 
 
+def can_pad_right(padding: Padding | None, masks: Sequence[ValueRule]) -> bool:
+    """Whether a run can hold the input to that: it must be a mask whose zeros are the padding."""
+    return (
+        padding is not None and padding.value == 0 and any(r.tensor == padding.input for r in masks)
+    )
+
+
 def _hidden_values(
     graph: Graph, keep: Tensor, source: Tensor, values: Sequence[int], limits: Limits
 ) -> list[int]:
@@ -101,10 +109,12 @@ def follow_padding(
     limits: Limits,
     padding: Padding | None,
     left_only: bool = False,
+    pads_right: bool = False,
 ) -> Reach:
     """Follow the core's results to the outputs. Raises `Declined` if padding gets through.
 
-    With `left_only`, only the padding before a row's first token counts.
+    With `left_only`, only the padding before a row's first token counts. `pads_right`
+    promises that there is none there, and no hole.
     """
     inside = {id(node) for node in core}
     tainted = {tensor.name for node in core for tensor in node.outputs}
@@ -117,9 +127,11 @@ def follow_padding(
             continue
         finite = undefined.isdisjoint(names(node.inputs))
         token = _token_read(node, layout) if hit == [0] else None
+        is_last = hit == [0] and reads_last_token(graph, node, layout, padding, pads_right)
+        is_last = is_last or (token == -1 and left_only)
         if token == 0:
             reach.reads_first_token = True
-        elif (token == -1 and left_only) or (len(hit) == 1 and gates.blank(node, hit[0], finite)):
+        elif is_last or (len(hit) == 1 and gates.blank(node, hit[0], finite)):
             continue
         elif _keeps_tokens_apart(node, hit, layout):
             tainted.update(names(node.outputs))

@@ -18,8 +18,8 @@ LOGARITHM = "g (float[n, 64] x) => (float[n, 64] y) { z = Log(x)  y = Log(z) }"
 def break_attention(monkeypatch, change):
     real = rewrite.fuse_attention
 
-    def broken(graph, limits):
-        fusion = real(graph, limits)
+    def broken(*arguments):
+        fusion = real(*arguments)
         change(fusion.layers[-1].node)
         return fusion
 

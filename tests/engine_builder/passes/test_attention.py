@@ -101,27 +101,76 @@ def stored_mask(model, scores, mask):
     return hide(scores, (keys(mask) != 0) & model.band[:length, :length])
 
 
-MORE = "the mask does more than hide padded or future keys"
-NO_BIAS = "what is added to the scores is not a bucketed relative bias"
+def cap(scores):
+    return 2 * (scores / 2).tanh()
+
+
+def ramp(scores, first):
+    positions = torch.arange(first, first + scores.shape[-1])
+    return positions * torch.tensor([0.25, 0.1])[:, None, None]
+
+
+def ramp_to_zero(model, scores, mask):
+    return hide_future(model, scores + ramp(scores, 1 - scores.shape[-1]), mask)
+
+
+def ramp_by_length(model, scores, mask):
+    return hide_future(model, scores + ramp(scores, 0) / scores.shape[-1], mask)
+
+
+def triangles(model, scores, mask):
+    band = torch.ones_like(scores[0, 0]).tril(2).triu(-5)
+    return hide(scores, (keys(mask) != 0) & (band != 0))
+
+
+def weakly_masked_alibi(model, scores, mask):
+    return scores + 60 * alibi(model, scores) + (1.0 - keys(mask)) * -10000.0
+
+
+VARIANTS = {
+    "window": (within(lambda d: d.abs() < 5), "window 4 back and 4 ahead"),
+    "lopsided window": (within(lambda d: (d > -300) & (d < 2)), "window 299 back and 1 ahead"),
+    "window by its square": (within(lambda d: d * d < 90000), "window 299 back and 299 ahead"),
+    "window by a ratio": (within(lambda d: d.abs() / 1000 < 0.3), "window 299 back and 299 ahead"),
+    "stored window": (stored_mask, "key mask, window 300 ahead"),
+    "filled window": (within(lambda d: d.abs() < torch.full_like(d, 300)), "window 299 back"),
+    "window of triangles": (triangles, "window 5 back and 2 ahead"),
+    "alibi": (with_bias(alibi), "(ALiBi, key mask)"),
+    "alibi as a ramp": (ramp_to_zero, "(ALiBi, key mask, causal)"),
+    "soft cap": (lambda m, s, mask: hide_padding(m, cap(s), mask), "softcap 2"),
+    "negated soft cap": (lambda m, s, mask: hide_padding(m, -3 * s.tanh(), mask), "softcap 3"),
+}
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_a_variant_is_learnt(name, tmp_path):
+    scores, description = VARIANTS[name]
+    model = Toy(scores)
+    model.band = torch.ones(400, 400, dtype=torch.bool).tril(300)
+    notes = checked_notes(model, tmp_path, lengths=[340], max_seq_len=400)
+    assert "fused 2 of 2" in notes and "padding: removed" in notes
+    assert description in notes
+
+
+MORE = "the mask does more than hide padding, future keys and keys outside a window"
+NO_BIAS = "what is added to the scores is neither a bucketed relative bias nor ALiBi"
 KEYLESS = "padding on the left, which has no key, may reach an output"
 NEAR_MISSES = {
-    "window": (dict(scores=within(lambda d: d.abs() < 5)), MORE),
-    "wide window": (dict(scores=within(lambda d: d.abs() < 300)), MORE),
-    "window by its square": (dict(scores=within(lambda d: d * d < 90000)), MORE),
-    "window by a ratio": (dict(scores=within(lambda d: d.abs() / 1000 < 0.3)), MORE),
-    "stored window": (dict(scores=stored_mask), MORE),
-    "filled window": (dict(scores=within(lambda d: d.abs() < torch.full_like(d, 300))), MORE),
+    "window with a gap": (dict(scores=within(lambda d: (d.abs() < 320) & (d != 300))), MORE),
     "dilated": (dict(scores=within(lambda d: d % 2 == 0)), MORE),
     "global token": (dict(scores=first_key_always), MORE),
     "soft mask": (dict(scores=lambda _, s, mask: s - 3.0 * (1 - keys(mask))), MORE),
-    "alibi": (dict(scores=with_bias(alibi)), NO_BIAS),
+    "alibi that levels off": (dict(scores=with_bias(lambda m, s: alibi(m, s).clamp(-99))), NO_BIAS),
+    "alibi that outweighs the mask": (dict(scores=weakly_masked_alibi), "mask is too weak"),
+    "ramp both ways": (dict(scores=with_bias(lambda _, s: ramp(s, 0))), "ALiBi only if causal"),
+    "ramp by length": (dict(scores=ramp_by_length), "computes with the padded length"),
     "late decay": (dict(scores=with_bias(late_decay)), NO_BIAS),
     "doubled bias": (dict(scores=with_bias(lambda m, s: 2 * t5_bias(m, s))), NO_BIAS),
     "mirrored bias": (dict(scores=with_bias(lambda m, s: t5_bias(m, s).transpose(2, 3))), NO_BIAS),
     "another rule": (dict(scores=with_bias(clipped_distance)), "not indexed by T5's bucket rule"),
-    "soft cap": (
-        dict(scores=lambda m, s, mask: hide_padding(m, 2 * (s / 2).tanh(), mask)),
-        "a Tanh changes the scores",
+    "soft cap after the bias": (
+        dict(scores=lambda m, s, mask: hide_padding(m, cap(s + alibi(m, s)), mask)),
+        "the soft cap comes after a bias or mask",
     ),
     "scale by length": (
         dict(scores=lambda m, s, mask: hide_padding(m, s * mask.sum().float().log(), mask)),
@@ -139,19 +188,17 @@ NEAR_MISSES = {
 @pytest.mark.parametrize("name", NEAR_MISSES)
 def test_a_near_miss_is_left_alone(name, tmp_path):
     hooks, reason = NEAR_MISSES[name]
-    model = Toy(**hooks)
-    model.band = torch.ones(400, 400, dtype=torch.bool).tril(300)
-    notes = checked_notes(model, tmp_path, lengths=[340], max_seq_len=400)
-    assert "declined 2 of 2" in notes
+    notes = checked_notes(Toy(**hooks), tmp_path, lengths=[340], max_seq_len=400)
+    assert "declined 2 of 2" in notes and "warning: the engine is slow" in notes
     assert reason in notes
 
 
 @pytest.mark.parametrize(
     ("width", "limit", "note"),
     [
-        (6000, 8192, "does more than hide"),
-        (99_999, 100_000, "does more than hide"),
-        (100_000, 100_000, "fused 2 of 2"),
+        (6000, 8192, "window 5999 back and 5999 ahead"),
+        (99_999, 100_000, "window 99998 back and 99998 ahead"),
+        (100_000, 100_000, "fused 2 of 2 (no bias, key mask)"),
     ],
 )
 def test_a_window_of_any_width_is_seen(width, limit, note, tmp_path):
@@ -161,7 +208,7 @@ def test_a_window_of_any_width_is_seen(width, limit, note, tmp_path):
 
 def test_a_window_wider_than_the_limit_is_no_window(tmp_path):
     notes = checked_notes(Toy(within(lambda d: d.abs() < 300)), tmp_path, max_seq_len=200)
-    assert "fused 2 of 2" in notes
+    assert "fused 2 of 2 (no bias, key mask)" in notes
 
 
 class WithWeights(Toy):
