@@ -136,11 +136,7 @@ def _launch(
         band = band_from_rule(table.shape[1], call.is_bidirectional, call.max_distance)
         if band_values is None:
             band_values = _fill_band(scratch[1], table, call.is_bidirectional, call.max_distance)
-    plain = call[10:] == (-1, -1, None, 0.0, None) and call.k.shape == call.q.shape
-    if not plain:
-        raise NotImplementedError("the kernel takes only the first ten arguments")
-    rule = (band, band_values, call.scale, call.causal, settled)
-    launch_attention(outputs[0], *call[:4], scratch[0], call.key_mask, *rule)
+    launch_attention(outputs[0], call, scratch[0], band, band_values, settled)
 
 
 JAGGED_ATTENTION = Op(

@@ -70,7 +70,7 @@ def launch_offsets_check(faults: torch.Tensor, offsets: torch.Tensor, rows: int)
 
 @triton.jit
 def find_tile(tile, offsets_ptr, faults_ptr, sequences, rows, BLOCK: tl.constexpr):
-    """Returns the sequence's first row, its length, the tile's first row in it, and `spare`.
+    """Returns the sequence, its first row, its length, the tile's first row in it, and `spare`.
 
     The tile is idle if its first row is not less than the length.
     """
@@ -100,7 +100,21 @@ def find_tile(tile, offsets_ptr, faults_ptr, sequences, rows, BLOCK: tl.constexp
     start = tl.load(owner_ptr, mask=valid, other=0).to(tl.int32)
     end = tl.load(owner_ptr + 1, mask=valid & (owner < sequences), other=0).to(tl.int32)
     length = tl.where(spare, rows, end) - start
-    return start, length, (tile - start // BLOCK - owner) * BLOCK, spare
+    return owner, start, length, (tile - start // BLOCK - owner) * BLOCK, spare
+
+
+@triton.jit
+def find_sequence(owner, offsets_ptr, faults_ptr, sequences, rows):
+    """The first row and the length of a sequence in other offsets, or zeros if they are invalid."""
+    if sequences < WINDOW:
+        _, bad = _load_offsets(offsets_ptr, tl.arange(0, WINDOW), sequences, rows)
+        faults = tl.max(bad.to(tl.int32))
+    else:
+        faults = tl.load(faults_ptr)
+    valid = (faults == 0) & (owner < sequences)
+    start = tl.load(offsets_ptr + owner, mask=valid, other=0)
+    end = tl.load(offsets_ptr + owner + 1, mask=valid, other=0)
+    return start.to(tl.int64), (end - start).to(tl.int32)
 
 
 @triton.jit
