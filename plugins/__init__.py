@@ -4,6 +4,7 @@ from .adapters.onnx_node import register_torchscript_symbolic
 from .adapters.tensorrt import register_plugins
 from .adapters.torch_op import define_torch_op
 from .attention.bias import RELATIVE_ATTENTION_BIAS, RELATIVE_POSITION_BIAS
+from .attention.disentangled_attention import DISENTANGLED_ATTENTION
 from .attention.hstu_mha import HSTU_MHA
 from .attention.jagged_attention import JAGGED_ATTENTION
 from .broadcast.elementwise import BROADCAST_OPS
@@ -30,6 +31,7 @@ for _op in (
     RELATIVE_ATTENTION_BIAS,
     RELATIVE_POSITION_BIAS,
     JAGGED_ATTENTION,
+    DISENTANGLED_ATTENTION,
     HSTU_MHA,
     JAGGED_DENSE_BMM_BROADCAST_ADD,
     CONCAT_2D_JAGGED,

@@ -110,6 +110,35 @@ class JaggedAttention(nn.Module):
         return x + mixed.flatten(1) @ self.out
 
 
+def _disentangled_attention_arguments(draw, size):
+    q, k, v, offsets = _jagged_attention_arguments(draw, size)[:4]
+    tables = [draw.floats(2 * BUCKETS, HEADS, 16) for _ in range(2)]
+    return [q, k, v, offsets, *tables, 0.125, BUCKETS, MAX_DISTANCE, draw.mask(size)]
+
+
+class DisentangledAttention(nn.Module):
+    def __init__(self, draw):
+        super().__init__()
+        self.qkv = draw.weight(32, 3 * HEADS * 16, scale=32**-0.5)
+        self.keys, self.queries = (draw.weight(2 * BUCKETS, HEADS, 16) for _ in range(2))
+        self.heads, self.buckets, self.max_distance = HEADS, BUCKETS, MAX_DISTANCE
+
+    def forward(self, x, offsets, key_mask):
+        q, k, v = (x @ self.qkv).reshape(-1, 3, self.heads, 16).unbind(1)
+        return torch.ops.tensorrt_llm.disentangled_attention(
+            q,
+            k,
+            v,
+            offsets,
+            self.keys,
+            self.queries,
+            0.125,
+            self.buckets,
+            self.max_distance,
+            key_mask,
+        )
+
+
 class RelativePositionBias(nn.Module):
     """The queries are the last of the keys, so all three sizes come from shapes."""
 
@@ -139,16 +168,22 @@ class RelativeAttentionBias(nn.Module):
         return scores + bias
 
 
+def _attention_inputs(draw, size):
+    return {
+        "x": draw.floats(size, 32),
+        "offsets": draw.offsets(2 + size % 3, size),
+        "key_mask": draw.mask(size),
+    }
+
+
+_ATTENTION_AXES = {"x": {0: "rows"}, "offsets": {0: "boundaries"}, "key_mask": {0: "rows"}}
+
 CASES = {
     "jagged_attention": Case(
-        _jagged_attention_arguments,
-        JaggedAttention,
-        lambda draw, size: {
-            "x": draw.floats(size, 32),
-            "offsets": draw.offsets(2 + size % 3, size),
-            "key_mask": draw.mask(size),
-        },
-        {"x": {0: "rows"}, "offsets": {0: "boundaries"}, "key_mask": {0: "rows"}},
+        _jagged_attention_arguments, JaggedAttention, _attention_inputs, _ATTENTION_AXES
+    ),
+    "disentangled_attention": Case(
+        _disentangled_attention_arguments, DisentangledAttention, _attention_inputs, _ATTENTION_AXES
     ),
     "relative_position_bias": Case(
         lambda draw, size: [draw.floats(HEADS, BUCKETS), size, size + 3, True, MAX_DISTANCE, 2],
