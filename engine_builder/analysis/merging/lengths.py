@@ -20,6 +20,7 @@ from .bounds import Bounds, at_least
 from .follow import Column, Follower, Stop, counts_from_zero, is_reshape, quotient
 from .operators import BROADCASTING, works_along
 
+_ATTENTION = ("jagged_attention", "disentangled_attention")
 _SUMS = ("ReduceSum", "ReduceL1", "ReduceL2", "ReduceSumSquare", "MatMul", "Conv")
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "Add": operator.add,
@@ -77,7 +78,7 @@ class Lengths(Follower):
             if len(factors) > 1 and set(factors) != {1}:
                 raise Stop("folds one of two lengths into another axis")
         long = [(index, tensor) for index, tensor in operands if self.axes(tensor)]
-        if node.op == "jagged_attention":
+        if node.op in _ATTENTION:
             self._attention(node)
         elif (columns := self.columns(node)) and self._picks_positions(node, columns):
             return
@@ -99,7 +100,7 @@ class Lengths(Follower):
         return [pair for pair in inputs if pair[0] != 3] if self._by_rows(node) else inputs
 
     def _by_rows(self, node: Node) -> bool:
-        maker = producer(origin(node.inputs[3])) if node.op == "jagged_attention" else None
+        maker = producer(origin(node.inputs[3])) if node.op in _ATTENTION else None
         if maker is None or maker.op == "Spans":
             return maker is not None
         return self._starts_rows(maker) and self.bounds.value(maker.inputs[0]) == 0
@@ -123,7 +124,7 @@ class Lengths(Follower):
         batch, mask = quotient(rows, self._length), arguments["key_mask"]
         if not self._by_rows(node) or any(self.outer.get(t.name, 1) != batch for t in operands):
             raise Stop("does not attend row by row")
-        if not arguments["causal"] and not (mask and self._fill(mask, 0) == 0):
+        if not arguments.get("causal") and not (mask and self._fill(mask, 0) == 0):
             raise Stop("attends to the added positions")
         self.outer[node.outputs[0].name] = batch
 

@@ -1,4 +1,4 @@
-"""Replaces softmax attention by `jagged_attention`.
+"""Replaces softmax attention by `jagged_attention`, or for DeBERTa's `disentangled_attention`.
 
     Softmax(MatMul(q, k) * scale + bias + mask) @ v     [batch, heads, length, ...]
  -> jagged_attention(q, k, v, offsets, table, key_mask)  [batch * length, heads, ...]
@@ -9,7 +9,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ....plugins.op import NAMESPACE
 from ...format.config import Limits
@@ -18,15 +18,15 @@ from ...format.dtypes import BOOL, INT32, INT64
 from ...graph.conversions import onnx_from_numpy
 from ...graph.edit import Editor, copy_graph, redirect, tidy
 from ...graph.ir import Graph, Node, Tensor
-from ...graph.walk import COMPARISONS, RESHAPES, Declined, only_reader, origin, producer, scalar_of
+from ...graph.walk import COMPARISONS, RESHAPES, Declined, origin, scalar_of
 from ..packing.core import Layer, TokenLayout
 from ..packing.keyless import Keyless
 from ..packing.tokens_first import move_tokens_first
 from ..reshapes import collapse_layouts
+from .disentangled import Product, ProductReader
 from .key_heads import share_key_heads
 from .skeleton import (
     Scores,
-    check_operands,
     comes_from_matmul,
     heads_apart,
     match_mix,
@@ -47,7 +47,7 @@ _SLOW = (
 class _Match(NamedTuple):
     softmax: Node
     scores: Scores
-    matmul: Node
+    product: Product
     mix: Node
     variant: AttentionVariant
 
@@ -92,7 +92,7 @@ def fuse_attention(
 
 def _match_layers(graph: Graph, limits: Limits) -> tuple[list[_Match], list[tuple[str, str]]]:
     editor, reader = Editor(graph), TermReader(graph, limits)
-    matches, declined = [], []
+    products, matches, declined = ProductReader(reader), [], []
     for softmax in graph.nodes:
         if softmax.op in _PACKAGED:
             declined.append((softmax.name, _PACKAGED_REASON))
@@ -100,12 +100,13 @@ def _match_layers(graph: Graph, limits: Limits) -> tuple[list[_Match], list[tupl
             continue
         try:
             scores, mix = match_scores(softmax, graph.opset), match_mix(softmax)
-            matmul = producer(scores.folded, "MatMul")
-            if matmul is None or only_reader(scores.folded) is None:
-                raise Declined("the scores are not one matmul that nothing else reads")
-            check_operands(scores, matmul, mix, editor)
-            variant = replace(reader.read(scores), softcap=scores.softcap)
-            matches.append(_Match(softmax, scores, matmul, mix, variant))
+            product = products.read(scores, mix, editor)
+            variant = replace(
+                reader.read(scores), softcap=scores.softcap, relative=product.relative
+            )
+            if variant.relative and not variant.only_masks:
+                raise Declined("it has DeBERTa's relative terms, and more than a mask on padding")
+            matches.append(_Match(softmax, scores, product, mix, variant))
         except Declined as reason:
             declined.append((softmax.name, str(reason)))
     return matches, declined
@@ -128,7 +129,7 @@ def _fuse(graph: Graph, matches: Sequence[_Match]) -> Fusion:
     editor = Editor(graph)
     for match, layer in zip(matches, fusion.layers, strict=True):
         layout = TokenLayout(layer.batch, layer.length, graph.opset)
-        group = share_key_heads(layer.node, layout, editor)
+        group = 1 if match.variant.relative else share_key_heads(layer.node, layout, editor)
         fusion.variants.append(replace(match.variant, group=group))
     tidy(graph)
     return fusion
@@ -149,7 +150,7 @@ def _sequences(
 
 
 def _replace(editor: Editor, match: _Match, offsets: Tensor, key_mask: Tensor | None) -> Node:
-    _, scores, matmul, mix, variant = match
+    _, scores, (matmul, factor, _), mix, variant = match
     (q, q_scale), (k, k_scale) = map(unscaled, matmul.inputs)
     v, (batch, heads, length, _) = mix.inputs[1], scores.logits.shape
 
@@ -158,11 +159,30 @@ def _replace(editor: Editor, match: _Match, offsets: Tensor, key_mask: Tensor | 
         return editor.cast(editor.reshape(tensor, [batch * length, *tensor.shape[2:]]), v.dtype)
 
     operands = [rows(q, [0, 2, 1, 3]), rows(k, [0, 3, 1, 2]), rows(v, [0, 2, 1, 3])]
+    op, tables, attributes = _call(variant, key_mask, editor)
+    scale, shape = scores.scale * factor * q_scale * k_scale, [batch * length, heads, v.shape[-1]]
+    inputs = [*operands, offsets, *tables]
+    result = editor.add(op, inputs, v.dtype, shape, domain=NAMESPACE, scale=scale, **attributes)
+    unflattened = editor.reshape(result, [batch, length, *shape[1:]])
+    mixed = editor.transpose(unflattened, [0, 2, 1, 3])
+    redirect(mix.outputs[0], editor.reshape(mixed, mix.outputs[0].shape))
+    return result.inputs[0]
+
+
+def _call(
+    variant: AttentionVariant, key_mask: Tensor | None, editor: Editor
+) -> tuple[str, list[Tensor | None], dict[str, Any]]:
+    """The op, its inputs after the offsets, and its attributes but for the scale."""
+    if terms := variant.relative:
+        tables = [
+            t if t is None else editor.constant(t) for t in (terms.key_table, terms.query_table)
+        ]
+        rule = {"position_buckets": terms.position_buckets, "max_distance": terms.max_distance}
+        return "disentangled_attention", [*tables, key_mask], rule
     bias, slopes = variant.bias, variant.slopes
-    inputs = [*operands, offsets, bias and editor.constant(bias.table), key_mask]
+    inputs = [bias and editor.constant(bias.table), key_mask]
     inputs += [] if slopes is None else [editor.constant(slopes)]
     attributes = {
-        "scale": scores.scale * q_scale * k_scale,
         "causal": int(variant.causal),
         "is_bidirectional": int(bias.is_bidirectional) if bias else 1,
         "max_distance": bias.max_distance if bias else 128,
@@ -170,12 +190,7 @@ def _replace(editor: Editor, match: _Match, offsets: Tensor, key_mask: Tensor | 
     for name in ("window_left", "window_right", "softcap"):
         if getattr(variant, name) != getattr(AttentionVariant, name):
             attributes[name] = getattr(variant, name)
-    shape = [batch * length, heads, v.shape[-1]]
-    result = editor.add("jagged_attention", inputs, v.dtype, shape, domain=NAMESPACE, **attributes)
-    unflattened = editor.reshape(result, [batch, length, *shape[1:]])
-    mixed = editor.transpose(unflattened, [0, 2, 1, 3])
-    redirect(mix.outputs[0], editor.reshape(mixed, mix.outputs[0].shape))
-    return result.inputs[0]
+    return "jagged_attention", inputs, attributes
 
 
 def hoist_mask_tests(graph: Graph) -> None:

@@ -93,7 +93,7 @@ class TermReader:
         bias, size = None, min(longest, _USUAL_PROBE)
         if lookup is not None:
             bias, size = self._read_bias(lookup, heads, length, size)
-        trials = self.trials(scores.logits, cone, zeroed, leaves, (batch, length), size)
+        trials = self._trials(scores.logits, cone, zeroed, leaves, (batch, length), size)
         candidates = list(_candidates(trials[-1], scores.logits, bias, leaves))
         for trial in trials:
             rows, columns = shape_at([batch, length], trial.sizes)
@@ -115,7 +115,22 @@ class TermReader:
             self._refuse_weights(trials[1].evaluate, trials[1].sizes, leaves[0])
         return _with_ramp(candidates[0], ramp)
 
-    def trials(
+    def squares(self, indices: Tensor, logits: Tensor) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Some positions, and the `[..., length, length]` indices there. The last are longest."""
+        batch, _, length, _ = logits.shape
+        if is_constant(indices):
+            return [(np.arange(indices.shape[-1]), indices.values)]
+        cone = ancestors([indices])
+        if self._sources.get(indices.name) or any(node.op.startswith(RANDOM) for node in cone):
+            raise Declined("its relative positions do not follow from the length alone")
+        refuse_sizes_as_values(self._graph, cone, indices, batch, length)
+        try:
+            trials = self._trials(indices, cone, [], [], (batch, length))
+            return [(t.positions, t.evaluate(t.sizes, np.ones((1, 1), bool))) for t in trials]
+        except EvaluationError as error:
+            raise Declined(f"its relative positions cannot be evaluated: {error}") from None
+
+    def _trials(
         self,
         square: Tensor,
         cone: list[Node],

@@ -18,6 +18,16 @@ class Mask:
 
 
 @dataclass
+class RelativeTerms:
+    """DeBERTa's. Each table is [rows, heads, head size]."""
+
+    key_table: np.ndarray | None
+    query_table: np.ndarray | None
+    position_buckets: int
+    max_distance: int
+
+
+@dataclass
 class AttentionVariant:
     bias: Bias | None = None
     mask: Mask | None = None
@@ -30,6 +40,7 @@ class AttentionVariant:
     softcap: float = 0.0
     # How many query heads read each key head.
     group: int = 1
+    relative: RelativeTerms | None = None
 
     @property
     def keyless(self) -> Literal["none", "left", "any"]:
@@ -42,6 +53,11 @@ class AttentionVariant:
         if self.mask.hides_queries or self.window_left >= 0:
             return "any"
         return "left" if self.causal or self.window_right >= 0 else "none"
+
+    @property
+    def only_masks(self) -> bool:
+        unbounded = not self.causal and self.window_left == self.window_right == -1
+        return unbounded and self.bias is None and self.slopes is None and not self.softcap
 
     def sees(self, pattern: np.ndarray, positions: np.ndarray) -> np.ndarray:
         """`[batch, queries, keys]`: what the kernel attends to under a `[batch, length]` mask."""
@@ -63,6 +79,10 @@ class AttentionVariant:
             parts.append(f"{direction} bias, {buckets} buckets, max_distance {distance}")
         if self.slopes is not None:
             parts.append("ALiBi")
+        if self.relative:
+            buckets, distance = self.relative.position_buckets, self.relative.max_distance
+            rule = f"{buckets} buckets, max_distance" if buckets > 0 else "distances up to"
+            parts.append(f"disentangled, {rule} {distance}")
         parts = [*(parts or ["no bias"]), "key mask" if self.mask else "no mask"]
         parts += ["causal"] * self.causal
         sides = ((self.window_left, "back"), (self.window_right, "ahead"))

@@ -5,7 +5,7 @@ import pytest
 import torch
 from support.graphs.pass_checks import assert_agrees, engine_of, notes_of, padded_batch, rewritten
 from support.models.modern import modern_folder, modern_model, modern_onnx
-from support.models.text import Encoder
+from support.models.text import Encoder, export
 from support.tensorrt import needs_rtx
 
 from serrate.engine_builder import BuildError, InputError, build_engine, load_engine
@@ -26,6 +26,7 @@ LAYERS = {
     "embeddinggemma": "1 of 2 (no bias, key mask, window 4 back and 4 ahead, 4 heads for each",
     "t5gemma": f"1 of 2 (no bias, key mask, window 8 back and 8 ahead, softcap 2, {PAIRS})",
     "mpt": "2 of 2 (ALiBi, key mask, causal)",
+    "deberta": "2 of 2 (disentangled, 16 buckets, max_distance 64, key mask)",
     "mistral": f"2 of 2 (no bias, key mask, causal, window 7 back, {PAIRS})",
     "neox": "2 of 2 (no bias, key mask, causal)",
 }
@@ -58,6 +59,35 @@ def test_it_fuses_packs_and_merges(kind, dynamo, attention, backend, tmp_path):
         assert all(np.prod(tensor.shape[1:]) == 1 for tensor in core.inputs)
         for length in (1, 70):
             assert_as_hugging_face(engine, modern_model(kind), padded_batch(length))
+
+
+@pytest.mark.parametrize(
+    ("fields", "description"),
+    [
+        (dict(position_buckets=256, max_position_embeddings=512), "256 buckets, max_distance 512"),
+        (dict(position_buckets=-1, max_relative_positions=20), "distances up to 20"),
+        (dict(pos_att_type=["p2c"], share_att_key=False), "16 buckets"),
+    ],
+)
+def test_debertas_rule_is_learnt(fields, description, tmp_path):
+    model = modern_model("deberta", num_hidden_layers=1, **fields)
+    with engine_of(export(Encoder(model), tmp_path / "model.onnx"), tmp_path, "torch") as engine:
+        assert f"fused 1 of 1 (disentangled, {description}" in notes_of(engine.config)
+        assert_as_hugging_face(engine, model, padded_batch(530))
+
+
+def test_another_rule_for_debertas_tables_is_declined(tmp_path, monkeypatch):
+    from transformers.models.deberta_v2 import modeling_deberta_v2 as deberta
+
+    real = deberta.make_log_bucket_position
+    monkeypatch.setattr(
+        deberta, "make_log_bucket_position", lambda d, *rule: real(d, *rule) * (d != 3000)
+    )
+    model = modern_model("deberta", num_hidden_layers=1)
+    path = export(Encoder(model), tmp_path / "model.onnx")
+    assert "fused 1 of 1" in notes_of(rewritten(path, max_seq_len=3000).config)
+    notes = notes_of(rewritten(path, max_seq_len=3001).config)
+    assert "position tables are not indexed by DeBERTa's bucket rule" in notes
 
 
 def test_a_stored_ramp_caps_the_length():
@@ -105,7 +135,7 @@ def test_a_folder_builds_and_is_held_to_right_padding_only_if_need_be(
 
 
 @needs_rtx
-@pytest.mark.parametrize("kind", ["t5gemma", "mpt"])
+@pytest.mark.parametrize("kind", ["t5gemma", "deberta"])
 def test_tensorrt_compiles_all_but_the_attention(kind, tmp_path):
     options = {"backend": "tensorrt", "precision": "bf16", "no_check": True, "max_seq_len": 64}
     path = build_engine(modern_onnx(kind), tmp_path / "engine", **options)
