@@ -21,6 +21,7 @@ from ..graph.plugin_nodes import keeps_types, named_arguments, op_of, types_kept
 from ..graph.walk import (
     RESHAPES,
     SHAPE_READERS,
+    ancestors,
     is_constant,
     names,
     only_reader,
@@ -84,6 +85,7 @@ def narrow(graph: Graph, dtype: np.dtype, peaks: Mapping[str, float]) -> int:
     # Results that are too large for fp16, scaled back up.
     large: set[str] = set()
     scaled, counts, angles = 0, _counts(graph), _angles(graph)
+    rotary = _after_projections(graph)
     for node in list(graph.nodes):
         floats = [index for index, tensor in enumerate(node.inputs) if tensor.name in was_wide]
         results = [tensor for tensor in present(node.outputs) if tensor.name in was_wide]
@@ -116,7 +118,8 @@ def narrow(graph: Graph, dtype: np.dtype, peaks: Mapping[str, float]) -> int:
         elif node.op == "Gather" and is_constant(first):
             # A vector is no embedding table. It may hold thresholds or positions.
             is_table = first.values.size > len(first.values) > 0
-            wanted = dtype if is_table and _fit([first], dtype) else FP32
+            fits = is_table and id(node) not in rotary and _fit([first], dtype)
+            wanted = dtype if fits else FP32
         elif floats == [0] and (node.op in _MOVES or node.domain == RUNTIME_DOMAIN):
             wanted = first.dtype
         elif node.op == "Add" and _adds_narrow(node, projections, dtype):
@@ -192,6 +195,13 @@ def _angles(graph: Graph) -> set[str]:
         if linear and not angles.isdisjoint(names(node.outputs)):
             angles.update(names(node.inputs))
     return angles
+
+
+def _after_projections(graph: Graph) -> set[int]:
+    """The nodes between fused attention's q and k and their matmuls. A table there is rotary."""
+    calls = [node for node in graph.nodes if node.op == "jagged_attention"]
+    operands = (tensor for node in calls for tensor in node.inputs[:2])
+    return set(map(id, ancestors(operands, lambda tensor: producer(tensor, *_MATMULS) is not None)))
 
 
 def _fit(tensors: Iterable[Tensor], dtype: np.dtype) -> bool:

@@ -35,6 +35,7 @@ from ..graph.walk import (
     variables,
 )
 from ..graph.watch import Overrun, watched
+from ..sources.runtime_operators.writer import Writer
 from .attention.standard_node import spell_out_attention
 
 FOLD_SECONDS, FOLD_MEMORY = 10, 2**30
@@ -46,6 +47,7 @@ _ANY = RESHAPES | COMPARISONS | {"Cast", "ReduceMax", "ReduceSum"}
 def simplify(graph: Graph) -> dict[str, int]:
     """Returns the most that an input dimension can be, where it slices a constant."""
     editor, inference = Editor(graph), Inference(graph)
+    write = Writer(editor, inference)
     outputs = {tensor.name for tensor in graph.outputs}
     seen: dict[Hashable, Node] = {}
     caps: dict[str, int] = {}
@@ -55,7 +57,7 @@ def simplify(graph: Graph) -> dict[str, int]:
         if is_control(node) and node.op == "If" and is_constant(node.inputs[0]):
             waiting.extendleft(reversed(inline_branch(node, graph)))
             continue
-        if spelled := spell_out_attention(node, editor):
+        if spelled := spell_out_attention(node, write):
             waiting.extendleft(reversed(spelled))
             continue
         inference.annotate(node)

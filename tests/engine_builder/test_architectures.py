@@ -1,5 +1,7 @@
 """Models that are not text encoders, and ONNX's own Attention node, against ONNX Runtime."""
 
+import re
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -64,15 +66,46 @@ def test_the_attention_node_where_a_query_has_no_key(tmp_path):
     assert_as_onnxruntime(write_model(tmp_path, text, opset=23), feed)
 
 
-@pytest.mark.parametrize("options", ["is_causal = 1", "is_causal = 1, softcap = 2.0"])
-def test_the_attention_node_with_shared_heads(tmp_path, options):
+@pytest.mark.parametrize(
+    ("options", "description"),
+    [
+        ("is_causal = 1", "causal"),
+        ("is_causal = 1, softcap = 2.0", "causal, softcap 2"),
+        ("left_window_size = 3, right_window_size = 1", "window 3 back and 1 ahead"),
+    ],
+)
+def test_the_attention_node_with_shared_heads(tmp_path, options, description):
     text = f"""g (float[b, t, 16] q, float[b, t, 8] k) => (float[b, t, 16] y) {{
         y = Attention <q_num_heads = 4, kv_num_heads = 2, {options}> (q, k, k)
     }}"""
     q = np.random.default_rng(0).standard_normal((2, 9, 16), np.float32)
     feed = {"q": q, "k": q[..., 3:11].copy()}
-    config = assert_as_onnxruntime(
-        write_model(tmp_path, text, opset=23), feed, max_seq_len=32
-    ).config
-    assert config.plugins == ({} if "softcap" in options else {"jagged_attention": 1})
-    assert not any(note.startswith("fallback") for note in config.notes)
+    path = write_model(tmp_path, text, opset=25 if "window" in options else 23)
+    notes = assert_as_onnxruntime(path, feed, max_seq_len=32).config.notes
+    assert (
+        f"attention: fused 1 of 1 (no bias, no mask, {description}, 2 heads for each key head)"
+        in notes
+    )
+    assert not any(note.startswith("fallback") for note in notes)
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "tables"),
+    [
+        ("b, t, 16", "num_heads = 2", "float[20, 4] cos, float[20, 4] sin, int64[b, t] positions"),
+        ("b, 2, t, 8", "interleaved = 1", "float[b, t, 4] cos, float[b, t, 4] sin"),
+        ("b, 2, t, 8", "rotary_embedding_dim = 4", "float[b, t, 2] cos, float[b, t, 2] sin"),
+    ],
+)
+def test_the_rotary_node(tmp_path, shape, options, tables):
+    declared = re.findall(r"(\w+)\[(.*?)\] (\w+)", inputs := f"float[{shape}] x, {tables}")
+    random, feed = np.random.default_rng(0), {}
+    for kind, dims, name in declared:
+        sizes = [int({"b": 2, "t": 9}.get(dim, dim)) for dim in dims.split(", ")]
+        feed[name] = (
+            random.random(sizes, np.float32) if kind == "float" else random.integers(0, 20, sizes)
+        )
+    call = f"RotaryEmbedding <{options}> ({', '.join(feed)})"
+    text = f"g ({inputs}) => (float[{shape}] y) {{ y = {call} }}"
+    engine = assert_as_onnxruntime(write_model(tmp_path, text, opset=23), feed, samples=feed)
+    assert not engine.slow_steps()

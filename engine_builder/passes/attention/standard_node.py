@@ -1,10 +1,11 @@
-"""Spells out ONNX's `Attention` node, so that it can be fused and every backend runs it.
+"""Spells out ONNX's `Attention` and `RotaryEmbedding`, for fusion and for every backend.
 
     Attention(q, k, v, mask, past_k, past_v)  ->  Softmax(MatMul(q * scale, k) + mask) @ v
 
-A node with a window, with lengths for its keys, or with a mask shorter than they are stays whole.
+A node with lengths for its keys, or with a mask shorter than they are, stays whole.
 """
 
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -14,33 +15,34 @@ from ...format.dtypes import BOOL, FLOATS, FP32, INT64
 from ...graph.conversions import onnx_from_numpy
 from ...graph.edit import Editor, redirect
 from ...graph.ir import Node, Tensor
-from ...graph.walk import present
+from ...graph.walk import Declined, present
+from ...sources.runtime_operators.rotary import standard_rotary
+from ...sources.runtime_operators.writer import Writer, operands
 
 
-def spell_out_attention(node: Node, editor: Editor) -> list[Node]:
-    """The nodes that replace `node`, in running order and with no shapes. Empty if it stays."""
-    if node.op != "Attention" or node.domain or not _is_plain(node):
+def spell_out_attention(node: Node, write: Writer) -> list[Node]:
+    """The nodes that replace `node`, in running order. Empty if it stays."""
+    if node.domain or node.op not in ("Attention", "RotaryEmbedding"):
         return []
-    start = len(editor.graph.nodes)
-    for old, new in zip(node.outputs, _Spelling(node, editor).results(), strict=False):
-        if old.name:
+    if any(not tensor.shape or tensor.dtype is None for tensor in present(node.inputs)):
+        return []
+    nodes = write.editor.graph.nodes
+    start, results = len(nodes), []
+    if node.op == "RotaryEmbedding":
+        with suppress(Declined):
+            results = standard_rotary(node, write)
+    elif _is_plain(node):
+        results = _Spelling(node, write.editor).results()
+    for old, new in zip(node.outputs, results, strict=False):
+        if old.name and new is not None:
             redirect(old, new)
-    return list(editor.graph.nodes[start:])
-
-
-def _operands(node: Node) -> list[Tensor | Any]:
-    """All seven, with None for a missing one."""
-    given = [tensor if tensor.name else None for tensor in node.inputs]
-    return given + [None] * (7 - len(given))
+    return list(nodes[start:]) if results else []
 
 
 def _is_plain(node: Node) -> bool:
-    q, k, v, mask, past_k, _, lengths = _operands(node)
-    windows = [node.attrs.get(f"{side}_window_size", -1) for side in ("left", "right")]
+    q, k, v, mask, past_k, _, lengths = operands(node, 7)
     if (
-        any(not tensor.shape for tensor in present(node.inputs))
-        or lengths is not None
-        or windows != [-1, -1]
+        lengths is not None
         or node.attrs.get("softmax_precision") == onnx_from_numpy(np.dtype(np.float64))
         or q.dtype not in FLOATS
         or v.dtype != q.dtype
@@ -60,7 +62,7 @@ class _Spelling:
 
     def results(self) -> list[Tensor]:
         """The node's four outputs. Those that nothing reads are dropped later."""
-        q, k, v, mask, past_k, past_v, _ = _operands(self._node)
+        q, k, v, mask, past_k, past_v, _ = operands(self._node, 7)
         options, add, flat = self._node.attrs, self._add, len(q.shape) == 3
         heads = options["q_num_heads"] if flat else q.shape[1]
         shared = options["kv_num_heads"] if flat else k.shape[1]
@@ -78,14 +80,17 @@ class _Spelling:
         stages.append(scores)
         if mask is not None:
             scores = self._hidden(scores, mask) if mask.dtype == BOOL else add("Add", scores, mask)
-        if options.get("is_causal"):
-            scores = self._hidden(scores, self._not_future(q, k, past_k))
+        left, right = (options.get(f"{side}_window_size", -1) for side in ("left", "right"))
+        right = 0 if options.get("is_causal") else right
+        for bound, op, sign in ((left, "GreaterOrEqual", -1), (right, "LessOrEqual", 1)):
+            if bound >= 0:
+                scores = self._hidden(scores, self._compared(op, q, k, past_k, sign * bound))
         stages.append(scores)
         if mask is not None and mask.dtype == FP32:
             # ONNX Runtime, which the check follows, takes the lowest number for an infinity.
             scores = self._hidden(scores, add("Greater", mask, self._real(np.finfo(FP32).min)))
         weights = add("Softmax", scores, axis=-1)
-        if mask is not None:
+        if mask is not None or left >= 0:
             # A query with no key gives zeros.
             weights = add("Where", add("IsNaN", weights), self._real(0), weights)
         result = add("MatMul", weights, values)
@@ -116,7 +121,9 @@ class _Spelling:
     def _hidden(self, scores: Tensor, kept: Tensor) -> Tensor:
         return self._add("Where", kept, scores, self._real(-np.inf))
 
-    def _not_future(self, q: Tensor, k: Tensor, past_k: Tensor | None) -> Tensor:
+    def _compared(self, op: str, q: Tensor, k: Tensor, past_k: Tensor | None, shift: int) -> Tensor:
+        """Each key's position against each query's, plus `shift`."""
+
         def length(tensor: Tensor) -> Tensor:
             return self._add("Gather", self._add("Shape", tensor), self._whole(2))
 
@@ -124,5 +131,6 @@ class _Spelling:
             return self._add("Range", self._whole(0), length(tensor), self._whole(1))
 
         queries = positions(q) if past_k is None else self._add("Add", positions(q), length(past_k))
+        queries = self._add("Add", queries, self._whole(shift)) if shift else queries
         column = self._add("Unsqueeze", queries, self._whole([1]))
-        return self._add("LessOrEqual", positions(k), column)
+        return self._add(op, positions(k), column)

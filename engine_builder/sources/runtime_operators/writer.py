@@ -8,7 +8,7 @@ import numpy as np
 from ...format.dtypes import FP32, INT64, NARROW
 from ...graph.conversions import onnx_from_numpy
 from ...graph.edit import Editor
-from ...graph.ir import Graph, Node, Tensor
+from ...graph.ir import Node, Tensor
 from ...graph.shape_inference import Inference
 
 # From these opsets on, the axes are an input.
@@ -16,11 +16,13 @@ _AXES_AS_INPUT = {"ReduceMean": 18, "ReduceSum": 13, "Unsqueeze": 13}
 
 
 class Writer:
-    def __init__(self, graph: Graph, any_mask: bool) -> None:
-        self.editor, self.inference = Editor(graph), Inference(graph)
+    def __init__(self, editor: Editor, inference: Inference, any_mask: bool = False) -> None:
+        self.editor, self.inference = editor, inference
         # Unless `any_mask`, an input that attention only counts must be padded on the right.
         self.any_mask = any_mask
         self.right_padded: set[str] = set()
+        # Rotary tables with an axis for the heads, by the names of the model's own.
+        self.tables: dict[str, Tensor] = {}
 
     def __call__(self, op: str, *inputs: Tensor | float, **attributes: Any) -> Tensor:
         """A number takes the type of the last tensor."""
@@ -53,9 +55,9 @@ class Writer:
             return self(op, tensor, axes=list(axes), **attributes)
         return self(op, tensor, self.whole(axes), **attributes)
 
-    def positions(self, tensor: Tensor) -> Tensor:
-        """0, 1, 2 and so on, for each entry of the tensor's second axis."""
-        return self("Range", 0, self("Gather", self("Shape", tensor), self.whole(1)), 1)
+    def positions(self, tensor: Tensor, axis: int = 1) -> Tensor:
+        """0, 1, 2 and so on, for each entry of one of the tensor's axes."""
+        return self("Range", 0, self("Gather", self("Shape", tensor), self.whole(axis)), 1)
 
 
 def operands(node: Node, count: int) -> list[Tensor | Any]:

@@ -9,6 +9,8 @@ import pytest
 from support.graphs.small import assert_as_onnxruntime
 
 from serrate.engine_builder import BuildError, CheckError, InputError, build_engine, load_engine
+from serrate.engine_builder.format.folder import GRAPH
+from serrate.engine_builder.graph.files import read_graph
 from serrate.engine_builder.sources.runtime_operators import spell
 
 SMALL = {"max_batch_size": 5, "max_seq_len": 20}
@@ -17,6 +19,8 @@ X = RANDOM.standard_normal((3, 7, 8), np.float32)
 WEIGHTS = {"g": [8], "b": [8], "c": [8], "w": [8, 8], "qkv": [8, 24], "bqkv": [24]}
 WEIGHTS |= {"odd": [8, 20], "bodd": [20], "words": [30, 8], "places": [16, 8]}
 WEIGHTS |= {"kinds": [2, 8], "kernel": [4, 7, 3], "heads": [1, 2, 7, 7]}
+WEIGHTS |= {"cos": [16, 8], "sin": [16, 8], "wq": [8, 64], "wk": [8, 32], "wv": [8, 32]}
+WEIGHTS |= {"packed": [8, 128], "cos4": [16, 4], "sin4": [16, 4]}
 # Full, padded on the right, and on the left with a hole.
 MASK = np.array([[1] * 7, [1] * 3 + [0] * 4, [0, 0, 1, 1, 0, 1, 1]], np.int32)
 
@@ -122,6 +126,48 @@ def test_an_optimised_encoder_is_fused_packed_and_merged(tmp_path, backend, kind
     (expected,), real = onnxruntime.InferenceSession(model).run(None, feed), MASK[:2] == 1
     allowed = 1e-5 if kind == "float" else 1e-2
     np.testing.assert_allclose(engine.run(feed)["y"][real], expected[real], allowed, allowed)
+
+
+DECODER = """e = Gather(words, ids)  q = MatMul(e, wq)  k = MatMul(e, wk)  v = MatMul(e, wv)
+    p = MatMul(e, packed)  axis = Constant<value_ints = [1]>()  one = Constant<value_int = 1>()
+    count = ReduceSum(attention_mask, axis)  less = Sub(count, one)  last = Cast<to = 6>(less)
+    shape = Shape(attention_mask)  length = Gather(shape, one)  total = Cast<to = 6>(length)
+    zero = Constant<value_ints = [0]>()"""
+GROUPED = "y, pk, pv = ms.GroupQueryAttention<num_heads = 4, kv_num_heads = 2"
+
+
+@pytest.mark.parametrize(
+    ("nodes", "description"),
+    [
+        (f"{GROUPED}, do_rotary = 1>(q, k, v, , , last, total, cos, sin)", "causal"),
+        (
+            f"""{GROUPED}, do_rotary = 1, rotary_interleaved = 1, local_window_size = 3,
+            softcap = 2.0, scale = 0.5>(p, , , , , last, total, cos, sin)""",
+            "causal, window 2 back, softcap 2",
+        ),
+        (
+            f"""a = ms.RotaryEmbedding(q, ids, cos, sin)
+            r = ms.RotaryEmbedding<interleaved = 1, num_heads = 2, rotary_embedding_dim = 8>(
+                k, zero, cos4, sin4
+            )
+            {GROUPED}>(a, r, v, , , last, total)""",
+            "causal",
+        ),
+    ],
+)
+def test_grouped_and_rotary_nodes_are_fused_packed_and_merged(tmp_path, nodes, description):
+    model = write(tmp_path, f"{DECODER} {nodes}", TOKENS)
+    feed = {"ids": RANDOM.integers(0, 16, (2, 7)), "attention_mask": MASK[:2].astype(np.int64)}
+    engine = load_engine(build_engine(model, backend="torch"), "cpu")
+    notes, real = "\n".join(engine.config.notes), MASK[:2] == 1
+    assert f"fused 1 of 1 (no bias, key mask, {description}, 2 heads for each key head)" in notes
+    assert "padding: removed" in notes and engine.config.check.batchable_across_lengths
+    assert engine.config.limits.dims["length"].max == 16
+    (expected,) = onnxruntime.InferenceSession(model).run(None, feed)
+    np.testing.assert_allclose(engine.run(feed)["y"][real], expected[real], 1e-5, 1e-5)
+    narrow = build_engine(model, backend="torch", precision="bf16", no_check=True)
+    lookups = [node for node in read_graph(narrow / GRAPH).nodes if node.op == "Gather"]
+    assert {n.inputs[0].dtype.name for n in lookups if n.inputs[0].shape[0] == 16} == {"float32"}
 
 
 def test_with_padding_kept_a_counted_mask_may_be_any(tmp_path):
