@@ -22,9 +22,9 @@ from ..onnxruntime import CPU, session_step
 from ..plugin_step import plugin_step
 from ..program import Program, Step
 from ..segments import describe_segments
-from .fusion.formulas import Formula
+from .fusion.attention import attention_run
 from .fusion.fuse import fuse_graph
-from .fusion.nodes import Linear, Target, plan_of, target_of
+from .fusion.nodes import Attention, Linear, Plan, Target, plan_of, target_of
 from .fusion.row_kernels import may_be_column_major, with_column_major
 from .linear.steps import LinearSteps
 from .operators import arithmetic, matmul_conv, movement  # noqa: F401 (they fill the table)
@@ -130,9 +130,11 @@ class _Lowering:
 
         return Step(describe(node), read, names(present(node.outputs)), run, reason)
 
-    def _fused_step(self, node: Node, plan: Linear | Formula) -> Step:
+    def _fused_step(self, node: Node, plan: Plan) -> Step:
         if isinstance(plan, Linear):
             run, choices = self._linears.lower(plan)
+        elif isinstance(plan, Attention):
+            run, choices = attention_run(plan), []
         else:
             # Triton is needed on a GPU only.
             from .fusion.row_kernels import rows_run

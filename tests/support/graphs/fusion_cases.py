@@ -51,10 +51,107 @@ def layer_norm(root):
         v = ReduceMean(p, last)  {root}  n = Div(c, s)  g = Mul(n, wg)  y0 = Add(g, wb) """
 
 
+def ints(**lists):
+    return " ".join(f"{name} = Constant<value_ints = {v}>()" for name, v in lists.items()) + " "
+
+
+def cut(x, y, start, end, step=1):
+    bounds = ints(**{f"{y}0": [start], f"{y}1": [end], f"{y}2": [step]})
+    return f"{bounds} {y} = Slice({x}, {y}0, {y}1, last, {y}2) "
+
+
+def heads(width):
+    """Three heads `h`, which are a view of the columns of a merged matmul."""
+    return f"""{ints(shape=[-1, 3, width])} q = MatMul(x, w0)  y1 = MatMul(x, w1)
+        h = Reshape(q, shape) """
+
+
+def heads_inputs(width, turned):
+    tables = f"float[n, 1, {turned}] cos, float[n, 1, {turned}] sin"
+    return f"T[n, 8] x, T[8, {3 * width}] w0, T[8, 16] w1, float[{width}] wg, {tables}"
+
+
+def halves_turned(x, y, width):
+    return f"""{cut(x, "a", 0, width // 2)} {cut(x, "b", width // 2, width)} minus = Neg(b)
+        c = Concat<axis = -1>(minus, a)  d = Mul({x}, cos)  e = Mul(c, sin)  {y} = Add(d, e) """
+
+
+def attention(terms, weights="Cast<to=T>(p)"):
+    return f"""k = Transpose<perm = [0, 1, 3, 2]>(z)  a = MatMul(x, k)  b = Cast<to=1>(a)
+        s = Mul(b, half)  low = Constant<value_float = -3.4028235e38>()  {terms}
+        p = Softmax(t)  u = {weights}  y0 = MatMul(u, z) """
+
+
+WIDE = "f = Cast<to=1>(h) "
+ROTARY = "Linear Reshape Rows"
+ATTENTION = "T[2, 3, n, 8] x, T[2, 3, 5, 8] z, bool[2, 1, n, 5] m, float[3, 1, 5] wb"
 GATE = "T[n, 40] x, T[40, 72] w0, T[40, 72] w1"
 SQUARE = "T[n, 24] x, T[24, 24] w0, T[24, 24] w1, float[24] wg"
 RESIDUAL = "r = MatMul(x, w0)" + rms_norm("r", "h") + "p = MatMul(h, w1)  y0 = Add(r, p) "
 CASES = {
+    "norm and rotary by head": Case(
+        heads_inputs(16, 16),
+        heads(16) + rms_norm("h", "g").replace("to=T", "to=1") + halves_turned("g", "y0", 16),
+        f"{ROTARY} Mul",
+        outputs=2,
+    ),
+    "rotary in part of an odd head": Case(
+        heads_inputs(48, 24),
+        heads(48)
+        + WIDE
+        + cut("f", "p", 0, 24)
+        + cut("f", "rest", 24, 48)
+        + halves_turned("p", "t", 24)
+        + "y0 = Concat<axis = 2>(t, rest)",
+        f"{ROTARY} Gather Rows Gather Mul",
+        outputs=2,
+    ),
+    "rotary in pairs": Case(
+        heads_inputs(8, 4),
+        heads(8)
+        + WIDE
+        + cut("f", "a", 0, 8, 2)
+        + cut("f", "b", 1, 8, 2)
+        + """c = Mul(a, cos)  d = Mul(b, sin)  e = Sub(c, d)  g = Mul(a, sin)  i = Mul(cos, b)
+        j = Add(g, i)  k = Unsqueeze(e, last)  l = Unsqueeze(j, last)  m = Concat<axis = -1>(k, l)
+        o = Reshape(m, shape)  y0 = Cast<to=T>(o)""",
+        f"{ROTARY} Gather Gather Mul",
+        outputs=2,
+    ),
+    "halves that are not turned linearly": Case(
+        heads_inputs(8, 8),
+        heads(8) + WIDE + halves_turned("f", "y0", 8).replace("Neg", "Abs"),
+        "Linear Reshape Rows Slice Slice Abs Concat Rows",
+        outputs=2,
+    ),
+    "gate from one matmul": Case(
+        "T[n, 40] x, T[40, 144] w0",
+        """m = MatMul(x, w0)  a, b = Split<axis = -1, num_outputs = 2>(m)  c = Cast<to=1>(a)
+        d = Cast<to=1>(b)  e = Gelu(c)  f = Mul(e, d)  y0 = Cast<to=T>(f)""",
+        "Linear",
+    ),
+    "gate from slices": Case(
+        "T[n, 40] x, T[40, 32] w0, T[32] wb",
+        f"""p = MatMul(x, w0)  m = Add(p, wb)  {cut("m", "b", 16, 32)} {cut("m", "a", 0, 16)}
+        e = Relu(a)  y0 = Mul(e, b)""",
+        "Linear",
+    ),
+    # Some queries have no key, and then take the mean of the values.
+    "attention with a mask": Case(
+        ATTENTION,
+        attention("o = Where(m, zero, low)  t = Add(s, o)"),
+        cpu="Transpose Where Less Mul Where Attention",
+    ),
+    "attention with a bias": Case(
+        ATTENTION,
+        attention("o = Add(wb, s)  t = Where(m, low, o)"),
+        cpu="Transpose Where Less Mul Where Attention",
+    ),
+    "attention with changed weights": Case(
+        ATTENTION,
+        attention("t = Add(s, wb)", "Mul(v, v)").replace("u =", "v = Cast<to=T>(p)  u ="),
+        cpu="Transpose MatMul Mul Add Softmax Mul MatMul",
+    ),
     "rms norm": Case("T[2, n, 123] x, float[123] wg", rms_norm("x", "y0"), "Rows"),
     "add and layer norm": Case(
         "T[n, 64] x, T[n, 64] z, T[64] wg, T[64] wb",
@@ -199,6 +296,10 @@ def graph_from_case(case, kind):
         if tensor.name[0] == "w":
             graph.inputs.remove(tensor)
             tensor.to_constant(drawn(tensor, 0, random))
+    for node in [node for node in graph.nodes if node.op == "Constant"]:
+        graph.nodes.remove(node)
+        ((kind, value),) = node.attrs.items()
+        node.outputs[0].to_constant(np.array(value, np.int64 if "int" in kind else np.float32))
     for tensor in graph.outputs:
         tensor.dtype = tensor.shape = None
     annotate_shapes(graph)

@@ -8,16 +8,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+import numpy as np
+
 from ....format.dims import Dim
 from ....format.dtypes import BF16, BOOL, FLOATS, FP16, FP32, INT32, INT64
 from ....graph.ir import Node, Tensor
-from ....graph.walk import axes_of, is_constant, present, scalar_of
+from ....graph.walk import RESHAPES, axes_of, is_constant, present, producer, scalar_of
 from ..operators.table import given_inputs
 
 # How an operand spreads over [rows, width]. A "table" is read at the rows that an "index" gives.
-Kind = Literal["full", "row", "column", "scalar", "table", "index"]
+# A "shared" one has a row for each token, which all the token's heads read.
+Kind = Literal["full", "shared", "row", "column", "scalar", "table", "index"]
 
 WIDEST_REDUCTION = 16384
+_WIDEST_PERMUTATION = 512
 
 _ELEMENTWISE = {
     "Add": "{0} + {1}",
@@ -60,6 +64,7 @@ _NORMS = {
     "LayerNormalization": "rms_norm({0} - row_sum({0}, WIDTH) / WIDTH, {epsilon}, WIDTH) * {1}",
     "RMSNormalization": "rms_norm({0}, {epsilon}, WIDTH) * {1}",
 }
+_VIEWS = (*RESHAPES, "Slice", "Split")
 ACROSS_ROW = frozenset({*_REDUCTIONS, *_NORMS, "Softmax"})
 
 
@@ -72,6 +77,13 @@ class Term:
     operands: list[tuple[Tensor, Kind]]
     lead: tuple[Dim, ...]
     width: int
+
+    @property
+    def across_row(self) -> bool:
+        return self.node.op in ACROSS_ROW or (self.node.op, self.operands[0][1]) == (
+            "Gather",
+            "full",
+        )
 
 
 def term_from_node(node: Node, opset: int) -> Term | None:
@@ -86,7 +98,7 @@ def term_from_node(node: Node, opset: int) -> Term | None:
     if result.dtype is None or result.dtype not in _CASTS:
         return None
     if node.op == "Gather":
-        return _lookup(node, lead, width)
+        return (_lookup if is_constant(inputs[0]) else _permutation)(node, lead, width)
     read = inputs[:1] if node.op in _REDUCTIONS or node.op == "Pow" else inputs
     types = (*FLOATS, BOOL, *((INT32, INT64) if node.op == "Cast" else ()))
     operands: list[tuple[Tensor, Kind]] = []
@@ -130,7 +142,7 @@ def reduces_rows(node: Node) -> bool:
 
 def _lookup(node: Node, lead: tuple[Dim, ...], width: int) -> Term | None:
     table, index = node.inputs
-    if not is_constant(table) or len(table.shape) != 2 or not table.shape[0]:
+    if len(table.shape) != 2 or not table.shape[0]:
         return None
     if node.attrs.get("axis", 0) or table.dtype not in FLOATS or width == 1:
         return None
@@ -138,6 +150,25 @@ def _lookup(node: Node, lead: tuple[Dim, ...], width: int) -> Term | None:
         return None
     template = f"look_up({{0}}, {{1}}, columns, {int(table.shape[0])}, WIDTH)"
     return Term(node, template, [(table, "table"), (index, "index")], lead, width)
+
+
+def _permutation(node: Node, lead: tuple[Dim, ...], width: int) -> Term | None:
+    """Columns that change places within a row."""
+    x, picks = node.inputs
+    if not is_constant(picks) or picks.shape != (width,) or x.shape != node.outputs[0].shape:
+        return None
+    if node.attrs.get("axis", 0) not in (-1, len(lead)) or x.dtype not in FLOATS:
+        return None
+    if (
+        not 1 < width <= _WIDEST_PERMUTATION
+        or picks.values.min() < 0
+        or picks.values.max() >= width
+    ):
+        return None
+    block = int(picks.values[0])
+    if block.bit_count() == 1 and (picks.values == np.arange(width) ^ block).all():
+        return Term(node, f"swap_blocks({{0}}, {block})", [(x, "full")], lead, width)
+    return Term(node, "pick_columns({0}, {1})", [(x, "full"), (picks, "column")], lead, width)
 
 
 def _kind(tensor: Tensor, lead: tuple[Dim, ...], width: int) -> Kind | None:
@@ -148,7 +179,13 @@ def _kind(tensor: Tensor, lead: tuple[Dim, ...], width: int) -> Kind | None:
     shape = tuple(tensor.shape)
     if shape in ((*lead, 1), (*lead, width)):
         return "row" if shape[-1] == 1 else "full"
-    return "column" if shape[-1:] == (width,) and set(shape[:-1]) <= {1} else None
+    if shape[-1:] == (width,) and set(shape[:-1]) <= {1}:
+        return "column"
+    return "shared" if _heads(lead) > 1 and shape == (*lead[:-1], 1, width) else None
+
+
+def _heads(lead: tuple[Dim, ...]) -> int:
+    return lead[-1] if len(lead) > 1 and isinstance(lead[-1], int) else 1
 
 
 @dataclass(eq=False)
@@ -157,6 +194,8 @@ class Formula:
 
     width: int
     across_row: bool
+    # Rows are read in runs of so many, each run at its own stride: a token's heads.
+    heads: int = 1
     lines: list[str] = field(default_factory=list)
     operands: list[tuple[Tensor, Kind]] = field(default_factory=list)
     scalars: list[float] = field(default_factory=list)
@@ -169,7 +208,7 @@ class Formula:
 
 
 def formula_from_terms(terms: Sequence[Term], results: Sequence[Tensor]) -> Formula:
-    across_row = any(term.node.op in ACROSS_ROW for term in terms)
+    across_row = any(term.across_row for term in terms)
     formula = Formula(max(term.width for term in terms), across_row)
     values: dict[str, str] = {}
     loaded: dict[tuple[str, Kind], str] = {}
@@ -194,4 +233,7 @@ def formula_from_terms(terms: Sequence[Term], results: Sequence[Tensor]) -> Form
         formula.lines.append(f"v{index} = {term.template.format(*arguments, epsilon=epsilon)}")
         values[term.node.outputs[0].name] = f"v{index}"
     formula.results = [(values[tensor.name], tensor) for tensor in results]
+    # Heads that are a view of a merged matmul's columns do not lie at one stride.
+    if any(k == "shared" or (k == "full" and producer(t, *_VIEWS)) for t, k in formula.operands):
+        formula.heads = max(1, _heads(terms[0].lead))
     return formula

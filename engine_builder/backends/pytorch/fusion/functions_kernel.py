@@ -32,6 +32,21 @@ def softmax(x, WIDTH: tl.constexpr):
 
 
 @triton.jit
+def swap_blocks(x, BLOCK: tl.constexpr):
+    """Column c gets the value of column c ^ BLOCK."""
+    # The sum of a pair's bits, less one's own, is the other's. That takes one shuffle at most.
+    shape: tl.constexpr = (x.shape[0], x.shape[1] // (2 * BLOCK), 2, BLOCK)
+    bits = tl.reshape(x.to(tl.int32, bitcast=True), shape)
+    swapped = tl.sum(bits, 2, keep_dims=True) - bits
+    return tl.reshape(swapped, x.shape).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def pick_columns(x, picks):
+    return tl.gather(x, tl.broadcast_to(picks.to(tl.int32), x.shape), 1)
+
+
+@triton.jit
 def tanh(x):
     # Near zero the closed form cancels, and the series is exact to fp32.
     square = x * x

@@ -7,10 +7,12 @@ from ....graph.edit import tidy
 from ....graph.ir import Graph, Node
 from ....graph.walk import is_constant, names, producer, used_outside, variables
 from . import linears
+from .attention import find_attention
 from .formulas import Term, formula_from_terms, term_from_node
 from .idioms import replace_idioms
 from .linears import allow_column_major, replace_sparse_calls
-from .nodes import Target, replace_nodes, substitute
+from .nodes import Linear, Target, plan_of, replace_nodes, substitute
+from .rotations import replace_rotations
 
 # Alone, any other node is a single PyTorch kernel already, which needs no compiling.
 _WORTH_ALONE = ("LayerNormalization", "RMSNormalization", "Gather", "Gelu", "Relu")
@@ -20,6 +22,7 @@ def fuse_graph(graph: Graph, host: Container[str], target: Target) -> None:
     """Rewrites `graph` in place. Nodes that make the `host` tensors stay as they are."""
     _drop_copies(graph, host)
     replace_idioms(graph, host)
+    find_attention(graph, host)
     replace_sparse_calls(graph, host)
     linears.find_linears(graph, host)
     if target == "cpu":
@@ -27,6 +30,9 @@ def fuse_graph(graph: Graph, host: Container[str], target: Target) -> None:
         linears.absorb_operands(graph, ("Add", "Mul"), with_bias=True)
         linears.merge_linears(graph)
         return
+    replace_rotations(graph, host)
+    if target == "hopper":
+        linears.split_gates(graph)
     linears.merge_linears(graph)
     # cuBLAS adds either a bias or a residual. With both, the next row kernel adds the residual.
     linears.absorb_operands(graph, ("Add",), with_bias=False)
@@ -86,6 +92,9 @@ def _groups(graph: Graph, host: Container[str]) -> list[list[Term]]:
             latest = terms.get(id(max(makers, key=lambda maker: depth[id(maker)])))
             term.width = latest.width if latest and latest.lead == term.lead else 1
         depth[id(node)] = max((depth[id(m)] + (not joins(term, m)) for m in makers), default=0)
+        if isinstance(plan_of(node), Linear) and depth[id(node)] < len(graph.nodes):
+            # Deeper than any table of positions, which would else cut the first layer's groups.
+            depth[id(node)] += len(graph.nodes)
         if term:
             terms[id(node)], leader[id(node)] = term, id(node)
             for maker in makers:

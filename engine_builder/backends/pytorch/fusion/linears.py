@@ -5,18 +5,19 @@ from collections.abc import Container, Iterator
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from .....plugins.sparse.linear import SPARSE_LINEAR
 from ....format.dtypes import FLOATS
 from ....graph.conversions import TORCH_FROM_NUMPY
-from ....graph.edit import tidy
+from ....graph.edit import Editor, tidy
 from ....graph.ir import Graph, Node, Tensor
 from ....graph.packed_weights import DEPTH_MULTIPLE, WIDTH_MULTIPLE, sparse_layer, unpacked_weight
 from ....graph.plugin_nodes import named_arguments, op_of
-from ....graph.walk import SHAPE_READERS, is_constant, present, producer
+from ....graph.walk import SHAPE_READERS, is_constant, present, producer, scalar_of
 from .formulas import Formula
-from .nodes import Linear, Projection, last_reader, plan_of, replace_nodes
+from .nodes import Linear, Projection, add_fused, last_reader, plan_of, replace_nodes, substitute
 
 # Columns that keep a view of a 16-bit result aligned to 16 bytes.
 ALIGNMENT = 8
@@ -68,6 +69,41 @@ def _plain_linears(graph: Graph) -> Iterator[tuple[Node, Linear]]:
         plan = plan_of(node)
         if isinstance(plan, Linear) and not (plan.activation or plan.combine or plan.epilogue):
             yield node, plan
+
+
+def split_gates(graph: Graph) -> None:
+    """A matmul whose result is cut in halves becomes two, so that the gate is their epilogue."""
+    editor = Editor(graph)
+    for node, plan in _plain_linears(graph):
+        (part,), result = plan.parts, node.outputs[0]
+        halves = _halves(graph, result)
+        if not halves or is_sparse(plan) or part.depth > _DEEPEST or part.width % (2 * ALIGNMENT):
+            continue
+        weights = np.split(part.weight.values, 2, 0 if part.transposed else 1)
+        biases = np.split(part.bias.values, 2, -1) if part.bias else [None, None]
+        for half, weight, bias in zip(halves, weights, biases, strict=True):
+            shift = None if bias is None else editor.constant(bias)
+            own = Projection(editor.constant(weight), part.transposed, shift)
+            made = editor.variable(half.dtype, half.shape)
+            substitute(graph, half, made)
+            add_fused(graph, editor.fresh(node.name), Linear([own]), node.inputs, [made])
+    tidy(graph)
+
+
+def _halves(graph: Graph, tensor: Tensor) -> list[Tensor]:
+    """The two halves of the tensor's last axis, in order, if nothing else reads it."""
+    width, readers = tensor.shape[-1], tensor.outputs
+    parts = [part for node in readers for part in node.outputs]
+    if any(output is tensor for output in graph.outputs) or len(parts) != 2:
+        return []
+    if any(list(part.shape or ()) != [*tensor.shape[:-1], width / 2] for part in parts):
+        return []
+    if [node.op for node in readers] == ["Split"]:
+        return parts
+    if any(n.op != "Slice" or any(scalar_of(t) != 1 for t in n.inputs[4:]) for n in readers):
+        return []
+    starts = [scalar_of(node.inputs[1]) for node in readers]
+    return parts if starts == [0, width / 2] else parts[::-1] if starts == [width / 2, 0] else []
 
 
 def merge_linears(graph: Graph) -> None:
@@ -142,8 +178,8 @@ def allow_in_place(graph: Graph) -> None:
         x, residual = node.inputs
         made_by = plan_of(producer(residual))
         # Fused nodes give fresh memory and keep no view of what they read.
-        fresh = isinstance(made_by, Formula) or bool(
-            made_by and len(residual.inputs[0].outputs) == 1
+        fresh = isinstance(made_by, Formula) or (
+            isinstance(made_by, Linear) and len(residual.inputs[0].outputs) == 1
         )
         finished = all(
             reader is node

@@ -1,4 +1,4 @@
-"""The two kinds of node that fusion leaves in this backend's copy of a graph."""
+"""The kinds of node that fusion leaves in this backend's copy of a graph."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -53,7 +53,17 @@ class Linear:
     slow_to_launch: bool = False
 
 
-def plan_of(node: Node | None) -> Linear | Formula | None:
+@dataclass(eq=False)
+class Attention:
+    """Its node reads q, the transposed k, v, and perhaps what is added to the scores."""
+
+    scale: float
+
+
+Plan = Linear | Formula | Attention
+
+
+def plan_of(node: Node | None) -> Plan | None:
     """A Formula stands for a row kernel, whose node reads the formula's operands."""
     return node.attrs["plan"] if node is not None and node.domain == _DOMAIN else None
 
@@ -61,7 +71,7 @@ def plan_of(node: Node | None) -> Linear | Formula | None:
 def replace_nodes(
     graph: Graph,
     nodes: Sequence[Node],
-    plan: Linear | Formula,
+    plan: Plan,
     inputs: Sequence[Tensor],
     outputs: Sequence[Tensor],
 ) -> Node:
@@ -70,8 +80,14 @@ def replace_nodes(
     for node in nodes:
         node.inputs.clear()
         node.outputs.clear()
-    op = "Linear" if isinstance(plan, Linear) else "Rows"
-    fused = gs.Node(op, nodes[0].name, {"plan": plan}, inputs, outputs, _DOMAIN)
+    return add_fused(graph, nodes[0].name, plan, inputs, outputs)
+
+
+def add_fused(
+    graph: Graph, name: str, plan: Plan, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
+) -> Node:
+    op = "Rows" if isinstance(plan, Formula) else type(plan).__name__
+    fused = gs.Node(op, name, {"plan": plan}, list(inputs), list(outputs), _DOMAIN)
     graph.nodes.append(fused)
     return fused
 

@@ -24,6 +24,9 @@ _TURNED_SIDE = 64
 _MOST_TILES_TO_OVERLAP = 512
 _LOADS = {
     "full": "tl.load(p{0} + row * stride{0} + columns, inside, 0)",
+    "heads": "tl.load(p{0} + row // HEADS * stride{0} + row % HEADS * step{0} + columns, "
+    "inside, 0)",
+    "shared": "tl.load(p{0} + row // HEADS * stride{0} + columns, inside, 0)",
     "row": "tl.load(p{0} + row * stride{0}, row < rows, 0)",
     "index": "tl.load(p{0} + row * stride{0}, row < rows, 0)",
     "column": "tl.load(p{0} + columns, columns < WIDTH, 0)",
@@ -52,7 +55,9 @@ def _kernel(formula: Formula, block_rows: int, block_columns: int, turned: Seque
             body.append(f"x{index} = p{index}")
             continue
         typed = ".to(tl.float32)" if tensor.dtype in FLOATS else " != 0" * (tensor.dtype == BOOL)
-        load = _LOADS["turned" if index in turned else kind]
+        by_head = kind == "full" and formula.heads > 1 and index not in turned
+        parameters += [f"step{index}"] * by_head
+        load = _LOADS["turned" if index in turned else "heads" if by_head else kind]
         body.append(f"x{index} = {load.format(index)}{typed}")
     body += formula.lines
     for index, (variable, tensor) in enumerate(formula.results):
@@ -62,14 +67,15 @@ def _kernel(formula: Formula, block_rows: int, block_columns: int, turned: Seque
         else:
             body.append(f"tl.store(out{index} + row * WIDTH + columns, {variable}, inside)")
     parameters += [*formula.scalar_names, "rows", "OVERLAP: tl.constexpr"]
-    return kernel_from_lines("rows_kernel", parameters, {"WIDTH": formula.width}, body)
+    sizes = {"WIDTH": formula.width} | ({"HEADS": formula.heads} if formula.heads > 1 else {})
+    return kernel_from_lines("rows_kernel", parameters, sizes, body)
 
 
 def rows_run(
     formula: Formula, weights: Weights, on_hopper: bool, turned: Sequence[int] = ()
 ) -> Run:
     """A function of the formula's operands that are not constants. `turned` are column-major."""
-    width = formula.width
+    width, heads = formula.width, formula.heads
     block_columns = 1 << ((width if formula.across_row else min(width, _TILE)) - 1).bit_length()
     block_rows = max(1, _TILE // block_columns)
     if turned:
@@ -97,10 +103,14 @@ def rows_run(
             if index in turned:
                 arguments += (tensor, tensor.stride(-1))
                 continue
-            if kind == "column":
-                tensor = _as_matrix(tensor, 1, width)
+            if kind == "full" and heads > 1:
+                tensor = _as_rows(tensor, rows // heads, heads, width)
+                arguments += (tensor, tensor.stride(0), tensor.stride(1))
+                continue
+            if kind in ("column", "shared"):
+                tensor = _as_rows(tensor, 1 if kind == "column" else rows // heads, width)
             elif kind != "table":
-                tensor = _as_matrix(tensor, rows, width if kind == "full" else 1)
+                tensor = _as_rows(tensor, rows, width if kind == "full" else 1)
             arguments += (tensor, tensor.stride(0))
         arguments += (*outputs, *scalars, rows)
         count = cdiv(rows, block_rows) * tiles
@@ -115,11 +125,11 @@ def rows_run(
     return run
 
 
-def _as_matrix(tensor: torch.Tensor, rows: int, width: int) -> torch.Tensor:
+def _as_rows(tensor: torch.Tensor, *shape: int) -> torch.Tensor:
     """With adjacent columns, and rows at any stride. A wrong size raises here, not on the GPU."""
-    if tensor.shape != (rows, width):
-        tensor = tensor.reshape(rows, width)
-    return tensor if width == 1 or tensor.stride(1) == 1 else tensor.contiguous()
+    if tensor.shape != shape:
+        tensor = tensor.reshape(shape)
+    return tensor if shape[-1] == 1 or tensor.stride(-1) == 1 else tensor.contiguous()
 
 
 def may_be_column_major(tensor: Tensor) -> bool:

@@ -110,6 +110,8 @@ def count_compiled_kernels():
     for name, capability in (
         ("rms norm", 80),
         ("lookups", 120),
+        ("norm and rotary by head", 90),
+        ("rotary in part of an odd head", 80),
         ("gate", 80),
         ("gate", 90),
         ("residual", 90),
