@@ -41,9 +41,12 @@ class Rewritten:
     keeps: list[Tensor]
 
 
-def rewrite_source(source: Graph, options: BuildOptions, is_text: bool = False) -> Rewritten:
+def rewrite_source(
+    source: Graph, options: BuildOptions, alone: bool = False, is_text: bool = False
+) -> Rewritten:
     """Every pass but precision. `source` stays as it is.
 
+    A graph that will run `alone`, with no runtime, keeps its padding and gains no outputs.
     A text engine is padded on the right, and holds its callers to that where a layer needs it.
     """
     graph = copy_graph(source)
@@ -61,25 +64,27 @@ def rewrite_source(source: Graph, options: BuildOptions, is_text: bool = False) 
     fusion = Fusion()
     if not options.no_fusion:
         logger.info("fusing attention")
-        may_pad_right = options.padding_side == "right" or (is_text and not options.padding_side)
-        fusion = fuse_attention(graph, limits, may_pad_right, options.keep_padding)
+        # Only a runtime can refuse other masks, so a graph that runs alone must be told.
+        side = options.padding_side or ("right" if is_text and not alone else "any")
+        fusion = fuse_attention(graph, limits, side == "right", options.keep_padding)
     collapse_layouts(graph)
     padding, masks = find_padding(graph, fusion.layers, rules, limits)
-    computed = watch_computed_values(graph, {id(layer.node) for layer in fusion.layers})
+    trusted = {id(layer.node) for layer in fusion.layers}
+    computed = [] if alone else watch_computed_values(graph, trusted)
     notes = ["attention: left as written (--no-fusion)"] if options.no_fusion else fusion.notes()
     pads_right = options.padding_side == "right" or fusion.needs_right_padding
     if pads_right:
         mask = _right_padded_input(graph, padding, masks)
         masks.append(ValueRule(mask, "right_padded"))
         notes.append(f"mask: {mask!r} must be padded on the right")
-    if fusion.layers:
+    if fusion.layers and not alone:
         packing = pack_tokens(
             graph, fusion.layers, limits, padding, options.keep_padding, pads_right
         )
         limits.counts_packed_tokens = packing.removed and len(limits.token_dims) == 1
         notes.append(packing.note)
     independent = False
-    if jagged := describe_jagged(layout):
+    if not alone and (jagged := describe_jagged(layout)):
         notes += jagged
         try:
             require_independent_rows(graph, layout)

@@ -112,7 +112,9 @@ def count_compiled_kernels():
         ("lookups", 120),
         ("norm and rotary by head", 90),
         ("rotary in part of an odd head", 80),
-        ("gate", 80),
+        ("gate", 86),
+        ("residual", 89),
+        ("gate", 100),
         ("gate", 90),
         ("residual", 90),
     ):
