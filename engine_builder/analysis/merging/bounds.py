@@ -1,18 +1,21 @@
 """The least and greatest values of the whole numbers in a graph, when a request runs alone."""
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import sympy
 
-from ...format.config import Condition
-from ...format.dims import Dim, parse_dim
+from ...format.config import Condition, ValueRule
+from ...format.dims import Dim, from_values, parse_dim
 from ...format.dtypes import BOOL, is_float
 from ...graph.ir import Graph, Node, Tensor
 from ...graph.walk import RESHAPES, axes_of, axis_of, is_constant, present, producer
 
 _PICKS = RESHAPES | {"Expand", "Gather", "GatherElements", "Slice", "Tile", "Transpose"}
 _LARGEST_READ = 2**16
+# Repeated products would grow without end, and no index is near either of these.
+_LARGEST_END, _MOST_STEPS = 2**63, 16
 
 
 class Interval(NamedTuple):
@@ -29,9 +32,15 @@ def at_least(value: Dim, least: Dim) -> bool:
 
 
 class Bounds:
-    def __init__(self, graph: Graph, masks: set[str], assumed: Condition | None = None) -> None:
-        """`masks` are the inputs that hold only 0 and 1."""
-        self._opset, self._known = graph.opset, dict.fromkeys(masks, Interval(0, 1))
+    def __init__(
+        self, graph: Graph, rules: Iterable[ValueRule], assumed: Condition | None = None
+    ) -> None:
+        self._opset, self._known = graph.opset, {}
+        for rule in rules:
+            if rule.kind == "mask":
+                self._known[rule.tensor] = Interval(0, 1)
+            elif rule.kind == "index" and not rule.negative:
+                self._known.setdefault(rule.tensor, Interval(0, sympy.oo))
         # [batch, length] tensors, with a value that none of their rows begins with.
         self._first_not: dict[str, int | None] = {}
         if assumed is not None:
@@ -60,6 +69,11 @@ class Bounds:
         low, high = self[tensor]
         return at_least(low, 0) and at_least(size - 1, high)
 
+    def first(self, tensor: Tensor) -> int | None:
+        """What each row of a mask begins with."""
+        never = self._first_not.get(tensor.name)
+        return 1 - never if never in (0, 1) and self[tensor] == (0, 1) else None
+
     def _never_first(self, node: Node) -> int | None:
         source, result = node.inputs[0], node.outputs[0]
         if (value := self._first_not.get(source.name)) is None or not (
@@ -68,6 +82,8 @@ class Bounds:
             return None
         if node.op == "Equal":
             return 1 if self.value(node.inputs[1]) == value else None
+        if node.op == "Greater":
+            return 0 if self.value(node.inputs[1]) == value == self[source].low else None
         if node.op == "Not":
             return 1 - value
         if node.op == "Cast" and result.dtype == BOOL and value == 0:
@@ -97,7 +113,7 @@ class Bounds:
         ):
             return _ANY
         shaped = producer(inputs[0], "Shape") if op == "Gather" else None
-        if shaped and shaped.inputs[0].shape and (axis := self.value(inputs[1])) is not None:
+        if shaped and shaped.inputs[0].shape and isinstance(axis := self.value(inputs[1]), int):
             shape = shaped.inputs[0].shape[shaped.attrs.get("start") : shaped.attrs.get("end")]
             return Interval(shape[axis], shape[axis])
         if op in ("ArgMax", "ArgMin") and inputs[0].shape:
@@ -111,7 +127,8 @@ class Bounds:
             has_one = has_one and math.prod(summed) == math.prod(shape[1:])
             return Interval(int(has_one), math.prod(summed))
         if op in ("Add", "Sub", "Mul", "Max", "Min", "Clip", "Range", "Mod"):
-            return self._arithmetic(node)
+            found = self._arithmetic(node)
+            return found if all(map(_is_modest, found)) else _ANY
         return _ANY
 
     def _arithmetic(self, node: Node) -> Interval:
@@ -138,5 +155,15 @@ class Bounds:
             case "Mod" if at_least(b.low, 1) and not node.attrs.get("fmod"):
                 return Interval(0, b.high - 1)
             case "Range" if at_least(c.low, 1) and not is_float(node.outputs[0].dtype):
-                return Interval(a.low, b.high - 1)
+                shape = node.outputs[0].shape
+                if c.high in (1, sympy.oo) or not shape or from_values(*shape):
+                    return Interval(a.low, b.high - 1)
+                return Interval(a.low, a.high + (shape[0] - 1) * c.high)
         return _ANY
+
+
+def _is_modest(end: Dim) -> bool:
+    if isinstance(end, int) or end.is_Integer:
+        return bool(abs(end) <= _LARGEST_END)
+    powers = (power.exp for power in end.atoms(sympy.Pow))
+    return max(powers, default=1) <= 4 and sympy.count_ops(end) <= _MOST_STEPS

@@ -64,7 +64,7 @@ class Follower(ABC):
             inputs = self.inputs(node)
             stops = [self.stops.get(tensor.name) for _, tensor in inputs]
             try:
-                self._visit(node, inputs)
+                self.visit(node, inputs)
             except Stop as stop:
                 stops.append(Stop(f"{describe(node)} {stop.reason}", stop.mixes))
             # Past a node with no rule, a later one may still be found to mix.
@@ -137,7 +137,7 @@ class Follower(ABC):
         inputs = node.inputs[:1] if node.op == "CastLike" else node.inputs
         return [(index, tensor) for index, tensor in enumerate(inputs) if tensor.name]
 
-    def _visit(self, node: Node, inputs: list[tuple[int, Tensor]]) -> None:
+    def visit(self, node: Node, inputs: list[tuple[int, Tensor]]) -> None:
         outputs = present(node.outputs)
         if node.op.startswith(RANDOM):
             raise Stop("draws random numbers")

@@ -4,61 +4,42 @@ It holds of every tensor that, cut to the request's own length, it is what the r
 A node may work along the length only where the added positions hold a value that it ignores.
 """
 
-import math
-import operator
-from collections.abc import Callable
-from typing import Any, NamedTuple
-
 from ...format.config import Padding
 from ...format.dims import from_values, symbol
-from ...format.dtypes import BOOL, is_float
+from ...format.dtypes import is_float
 from ...format.markers import RUNTIME_DOMAIN
 from ...graph.ir import Graph, Node, Tensor
 from ...graph.plugin_nodes import named_arguments, op_of
-from ...graph.walk import MASKED, origin, present, producer, scalar_of
+from ...graph.walk import MASKED, origin, present, producer, value_sources
 from .bounds import Bounds, at_least
+from .fills import Fill, Fills, may_divide_by_zero
 from .follow import Column, Follower, Stop, counts_from_zero, is_reshape, quotient
 from .operators import BROADCASTING, works_along
 
 _SUMS = ("ReduceSum", "ReduceL1", "ReduceL2", "ReduceSumSquare", "MatMul", "Conv")
-_ARITHMETIC: dict[str, Callable[..., Any]] = {
-    "Add": operator.add,
-    "Sub": operator.sub,
-    "Mul": operator.mul,
-    "Neg": operator.neg,
-    "Not": operator.not_,
-    "And": operator.mul,
-    "Or": max,
-    "Max": max,
-    "Min": min,
-    "Equal": operator.eq,
-    "Less": operator.lt,
-    "LessOrEqual": operator.le,
-    "Greater": operator.gt,
-    "GreaterOrEqual": operator.ge,
-    "Expand": float,
-    "IsNaN": math.isnan,
-}
-
-
-class Fill(NamedTuple):
-    """What a tensor holds at the added positions of one axis, counted from the last."""
-
-    axis: int
-    value: float
-    # Set where a score was added to `value`, which is then only known to mask.
-    rough: bool = False
 
 
 class Lengths(Follower):
     what = "the padded length"
 
-    def __init__(
-        self, graph: Graph, bounds: Bounds, padding: Padding, length: str, first_is_real: bool
-    ) -> None:
+    def __init__(self, graph: Graph, bounds: Bounds, padding: Padding, length: str) -> None:
         super().__init__(graph, {length}, bounds)
-        self._length, self._first_is_real = symbol(length), first_is_real
-        self._fills = {padding.input: Fill(-1, padding.value)}
+        mask = next(tensor for tensor in graph.inputs if tensor.name == padding.input)
+        sources = value_sources(graph)
+        squares = (t for node in graph.nodes for t in node.outputs if len(self.axes(t)) == 2)
+        windows = {tensor.name for tensor in squares if not sources[tensor.name]}
+        self._length, self._fills = symbol(length), Fills(padding, mask, bounds, windows)
+        # What may be NaN at the added positions, and so after a sum with zero weights too.
+        self._undefined: set[str] = set()
+
+    def visit(self, node: Node, inputs: list[tuple[int, Tensor]]) -> None:
+        super().visit(node, inputs)
+        outputs, spoiled = present(node.outputs), any(t.name in self._undefined for _, t in inputs)
+        # The batcher reruns a request only if a NaN shows in its answer.
+        if spoiled and not all(is_float(t.dtype) or self.axes(t) for t in outputs):
+            raise Stop("would hide a NaN that comes of the added positions")
+        if spoiled or (may_divide_by_zero(node) and self.axes(node.inputs[node.op == "Div"])):
+            self._undefined.update(tensor.name for tensor in outputs if is_float(tensor.dtype))
 
     def size_inputs(self, node: Node) -> set[int]:
         if op_of(node):
@@ -85,7 +66,7 @@ class Lengths(Follower):
             self._create(node)
         elif is_reshape(node):
             self.reshape(node)
-            self._move_fill(node, self.axes(node.inputs[0]), self.axes(result))
+            self._fills.move(node, self.axes(node.inputs[0]), self.axes(result))
         else:
             self._carry(node, long)
 
@@ -123,7 +104,8 @@ class Lengths(Follower):
         batch, mask = quotient(rows, self._length), arguments["key_mask"]
         if not self._by_rows(node) or any(self.outer.get(t.name, 1) != batch for t in operands):
             raise Stop("does not attend row by row")
-        if not arguments["causal"] and not (mask and self._fill(mask, 0) == 0):
+        fill = mask and self._fills.along(mask, 0)
+        if not arguments["causal"] and not (fill and fill.value == 0):
             raise Stop("attends to the added positions")
         self.outer[node.outputs[0].name] = batch
 
@@ -144,7 +126,7 @@ class Lengths(Follower):
             raise Stop("picks a position that may count from the end")
         picked = origin(place, ("Unsqueeze", "Expand"))
         if counts_from_zero(picked, self.bounds) is not None:
-            self._move_fill(node, self.axes(data), self.axes(result))
+            self._fills.move(node, self.axes(data), self.axes(result))
         return True
 
     def _carry(self, node: Node, long: list[tuple[int, Tensor]]) -> None:
@@ -163,38 +145,39 @@ class Lengths(Follower):
         made = {
             tensor.shape[axis] for tensor in present(node.outputs) for axis in self.axes(tensor)
         }
-        if len(outers) > 1 or not made <= sizes:
+        if len(outers) > 1 or not made <= sizes or not (made or crossed):
             raise Stop("does not line its operands up position by position")
         if crossed and (sizes != {self._length} or not self._ignores_added(node, crossed)):
             raise Stop("works along the length, added positions included")
         if (outer := outers.pop()) != 1:
             self.outer.update((tensor.name, outer) for tensor in present(node.outputs))
         if node.op in BROADCASTING:
-            self._broadcast_fill(node)
+            self._fills.broadcast(node)
         elif node.op == "Transpose":
             order = node.attrs.get("perm", range(len(result.shape))[::-1])
-            self._move_fill(node, list(order), list(range(len(order))))
+            self._fills.move(node, list(order), list(range(len(order))))
         elif node.op in ("Gather", "Slice") and not crossed and long[0][0] == 0:
-            self._move_fill(node, self.axes(node.inputs[0]), self.axes(result))
+            self._fills.move(node, self.axes(node.inputs[0]), self.axes(result))
         elif node.op == "Softmax" and crossed:
-            self._fills[result.name] = Fill(crossed[0][1] - len(result.shape), 0)
+            self._fills.known[result.name] = Fill(crossed[0][1] - len(result.shape), 0)
 
     def _ignores_added(self, node: Node, crossed: list[tuple[Tensor, int]]) -> bool:
-        fills, (data, axis) = [self._fill(*pair) for pair in crossed], crossed[0]
+        fills, (data, axis) = [self._fills.along(*pair) for pair in crossed], crossed[0]
         if node.op != "MatMul" and (len(crossed) > 1 or data is not node.inputs[0]):
             return False
+        fill, zero = fills[0], any(fill and fill.value == 0 for fill in fills)
         if node.op in _SUMS:
-            return 0 in fills and (node.op != "Conv" or axis > 1)
-        masks = fills[0] is not None and fills[0] <= MASKED
+            return zero and (node.op != "Conv" or axis > 1)
         match node.op:
             case "CumSum":
-                return not node.attrs.get("reverse") or fills[0] == 0
-            case "Softmax":
+                return not node.attrs.get("reverse") or zero
+            case "Softmax" if fill:
                 # A row that masks all its own positions would spread over the added ones too.
-                return masks and self._first_is_real and self.graph.opset >= 13
-            case "ReduceMax" | "ArgMax" if not node.attrs.get("select_last_index"):
-                least = self.bounds[data].low
-                return masks or (fills[0] is not None and at_least(least, fills[0]))
+                return fill.value <= MASKED and fill.opened and self.graph.opset >= 13
+            case "ReduceMax" | "ArgMax" if fill and not node.attrs.get("select_last_index"):
+                # In such a row, a score that was added to the mask would decide.
+                masks = fill.value <= MASKED and (fill.opened or not fill.rough)
+                return masks or at_least(self.bounds[data].low, fill.value)
             case "Gather" | "GatherElements":
                 # A constant of 0 is within the length, as a sequence has at least one position.
                 return self.bounds.index_within(node.inputs[1], self._length)
@@ -202,63 +185,3 @@ class Lengths(Follower):
                 first_only = node.outputs[0].shape[axis] == 1
                 return first_only and self.bounds.value(node.inputs[1]) == 0
         return False
-
-    def _fill(self, tensor: Tensor, axis: int) -> float | None:
-        fill = self._fills.get(tensor.name)
-        return fill.value if fill and fill.axis == axis - len(tensor.shape) else None
-
-    def _move_fill(self, node: Node, before: list[int], after: list[int]) -> None:
-        source, result = node.inputs[0], node.outputs[0]
-        if (fill := self._fills.get(source.name)) and len(before) == len(after):
-            axis = after[before.index(fill.axis + len(source.shape))]
-            self._fills[result.name] = fill._replace(axis=axis - len(result.shape))
-
-    def _broadcast_fill(self, node: Node) -> None:
-        inputs = present(node.inputs[:1] if node.op in ("Expand", "CastLike") else node.inputs)
-        for axis in sorted(
-            {f.axis for t in inputs if (f := self._fills.get(t.name))}, reverse=True
-        ):
-            operands = [self._at_added(tensor, axis) for tensor in inputs]
-            if (found := _evaluated(node, operands)) is not None:
-                self._fills[node.outputs[0].name] = found._replace(axis=axis)
-                return
-
-    def _at_added(self, tensor: Tensor, axis: int) -> Fill | None:
-        if (fill := self._fills.get(tensor.name)) and fill.axis == axis:
-            return fill
-        source = origin(tensor, ("Expand",))
-        if (filled := producer(source, "ConstantOfShape")) and "value" in filled.attrs:
-            source = filled.attrs["value"]
-        return None if (value := scalar_of(source)) is None else Fill(axis, value)
-
-
-def _evaluated(node: Node, operands: list[Fill | None]) -> Fill | None:
-    """An elementwise node's value, from those of its operands that are known."""
-    op, known, dtype = (
-        node.op,
-        [fill for fill in operands if fill is not None],
-        node.outputs[0].dtype,
-    )
-    values, rough = [fill.value for fill in known], any(fill.rough for fill in known)
-    if op == "Where":
-        return operands[0] and operands[1 if operands[0].value else 2]
-    if op in ("Cast", "CastLike"):
-        if is_float(dtype):
-            return operands[0]
-        return None if rough else Fill(0, bool(values[0]) if dtype == BOOL else values[0] // 1)
-    if op == "Exp" and values[0] <= MASKED:
-        return Fill(0, 0)
-    if op == "Div" and operands[0] and is_float(dtype):
-        if values[0] == 0:
-            return operands[0]
-        exact = operands[1] and operands[1].value > 0 and not operands[1].rough
-        return operands[0]._replace(value=values[0] / values[1]) if exact else None
-    if len(known) == len(operands) and op in _ARITHMETIC and (not rough or is_float(dtype)):
-        value = float(_ARITHMETIC[op](*values))
-        return Fill(0, value, rough) if value <= MASKED or not rough else None
-    if (op in ("Mul", "And") and 0 in values) or (op == "Or" and 1 in values):
-        return Fill(0, op == "Or")
-    if op in ("Add", "Sub") and len(known) == 1:
-        value = -values[0] if op == "Sub" and operands[0] is None else values[0]
-        return Fill(0, value, rough=True) if value <= MASKED else None
-    return None

@@ -66,7 +66,7 @@ def works_along(node: Node, index: int, opset: int) -> Axes | None:
     if (axes := _with_several_operands(node, index, rank)) is not None:
         return axes
     if (axes := _with_one_operand(node, opset)) is not None:
-        return every if index else axes
+        return None if index else axes
     return None
 
 
@@ -93,14 +93,19 @@ def _with_several_operands(node: Node, index: int, rank: int) -> Axes | None:
         case "GRU" | "LSTM" | "RNN":
             batch = 0 if attributes.get("layout") or index == 4 else 1
             return set(every) - {batch} if index in (0, 4, 5, 6) else every
-        case "Attention" | "GridSample" | "RotaryEmbedding":
-            # A mask or a table of fewer axes has none for the batch.
-            return every[1:] if index == 0 or rank >= len(node.inputs[0].shape) else every
+        case "Attention" | "GridSample":
+            # A mask of fewer than four axes has none for the batch.
+            return every if index == 3 and rank < 4 else every[1:]
+        case "RotaryEmbedding":
+            # Nor has a table of two.
+            return every if index in (1, 2) and rank < 3 else every[1:]
     return None
 
 
 def _summed(equation: str, index: int, rank: int) -> Axes:
-    operands, _, result = equation.replace(" ", "").partition("->")
+    operands, arrow, result = equation.replace(" ", "").partition("->")
+    if not arrow:
+        result = "..." + "".join(c for c in operands if operands.count(c) == 1)
     first, _, last = (term := operands.split(",")[index]).partition("...")
     letters = [*first, *["..."] * (rank - len(first) - len(last)), *last]
     return [a for a, c in enumerate(letters) if c not in result or term.count(c) > 1]
@@ -117,12 +122,14 @@ def _with_one_operand(node: Node, opset: int) -> Axes | None:
         # Their other outputs count over the whole batch.
         return None
     if op in _BY_ELEMENT:
-        # With a scale for each slice, a slice's place matters.
-        return [node.attrs.get("axis", 1) % len(every)] if "Linear" in op and rest[0].shape else ()
+        return ()
     if op in _BY_IMAGE:
         return every[1:]
     if op.startswith("Reduce"):
-        return axes_of(node) or every
+        no_axes = not present(rest) or rest[0].shape == (0,)
+        return axes_of(node) or (
+            () if no_axes and node.attrs.get("noop_with_empty_axes") else every
+        )
     if op in ("LayerNormalization", "RMSNormalization") or ("Softmax" in op and opset < 13):
         return every[axis_of(node, opset) :]
     if op in DEFAULT_AXES:

@@ -19,6 +19,9 @@ from .bounds import Bounds
 from .lengths import Lengths
 from .requests import Requests
 
+# Only a lookup, or what needs a real token in each row, can gain from knowing more of the values.
+_HELPED = ("ArgMax", "Gather", "ReduceMax", "Softmax", "Sub")
+
 
 class Proof(NamedTuple):
     merging: Merging
@@ -34,8 +37,7 @@ def prove_merging(graph: Graph, config: EngineConfig) -> Proof:
     if obstacle := Merger(config, pad=False).obstacle:
         return Proof("never", obstacle, mixes=True)
     proofs = [_prove(graph, config, None)]
-    # Only a lookup or a softmax can gain from knowing more of the values.
-    if proofs[0].reason.startswith(("Gather", "Softmax")):
+    if not proofs[0].mixes and proofs[0].reason.startswith(_HELPED):
         proofs += [_prove(graph, config, condition) for condition in _conditions(config)]
     return max(proofs, key=lambda proof: get_args(Merging).index(proof.merging))
 
@@ -43,11 +45,14 @@ def prove_merging(graph: Graph, config: EngineConfig) -> Proof:
 def _conditions(config: EngineConfig) -> Iterator[Condition]:
     """What masks, lengths and positions hold in all but odd requests, the weakest first."""
     layout, padding = BatchLayout.of(config), config.padding
+    ids = {rule.tensor for rule in config.value_rules if rule.kind == "index"}
     for info in config.inputs:
         shape, is_padding = layout.shapes[info.name], padding and padding.input == info.name
         if len(shape) == 2:
             yield Condition(info.name, first_not=padding.value if padding and is_padding else 0)
-            yield Condition(info.name, (0, 1), first_not=0)
+            # Features or token ids would never meet it, and so never merge at all.
+            if "mask" in info.name.lower() or not ("float" in info.dtype or info.name in ids):
+                yield Condition(info.name, (0, 1), first_not=0)
         elif len(shape) == 1 and "int" in info.dtype:
             for dim in (dim for dim, role in layout.roles.items() if role == "length"):
                 yield from (Condition(info.name, ends) for ends in ((0, f"{dim} - 1"), (1, dim)))
@@ -59,21 +64,17 @@ def _prove(graph: Graph, config: EngineConfig, assumed: Condition | None) -> Pro
     count = min(layout.sequences, key=lambda dim: layout.sequences[dim])
     same = {symbol(dim): symbol(count) + extra for dim, extra in layout.sequences.items()}
     graph = _substituted(graph, same | {OFFSETS: symbol(count) + 1})
-    masks = {rule.tensor for rule in config.value_rules if rule.kind == "mask"}
-    bounds = Bounds(graph, masks, assumed)
+    bounds = Bounds(graph, config.value_rules, assumed)
     public = len(config.outputs)
     if stop := Requests(graph, layout, bounds, count).first_stop(graph.outputs[:public]):
         return Proof("never", stop.reason, stop.mixes)
     if padding is None or (length := layout.padded_dim) is None:
         return Proof("same_length", condition=assumed)
-    first_is_real = assumed == Condition(padding.input, first_not=padding.value)
     for node in graph.nodes:
         if node.op == "Spans":
             batch, width = (parse_dim(node.attrs[key]) for key in ("batch", "length"))
             graph = _substituted(graph, {TOKENS: (batch * width).xreplace(same)})
-    if stop := Lengths(graph, bounds, padding, length, first_is_real).first_stop(
-        graph.outputs[:public]
-    ):
+    if stop := Lengths(graph, bounds, padding, length).first_stop(graph.outputs[:public]):
         return Proof("same_length", stop.reason, condition=assumed)
     return Proof("any_length", condition=assumed)
 

@@ -11,7 +11,7 @@ from ...format.layout import BatchLayout
 from ...format.markers import RUNTIME_DOMAIN, TOKENS
 from ...graph.ir import Graph, Node, Tensor
 from ...graph.plugin_nodes import named_arguments, op_of
-from ...graph.walk import present, producer
+from ...graph.walk import COMPARISONS, present, producer
 from ..jagged import summed_lengths
 from .bounds import Bounds
 from .follow import Column, Follower, Stop, counts_from_zero, is_reshape
@@ -40,6 +40,8 @@ class Requests(Follower):
         self._ends: set[str] = set()
         # A [sequences, rows] tensor, with its truth where the two are of different requests.
         self._across: dict[str, tuple[bool, bool]] = {}
+        # What holds a value for each pair of requests, and was made with no regard to their places.
+        self._pairs: set[str] = set()
 
     def check_output(self, tensor: Tensor) -> None:
         super().check_output(tensor)
@@ -50,6 +52,14 @@ class Requests(Follower):
         # The steps from lengths to offsets count as one.
         lengths = summed_lengths(node.outputs[0])
         return super().inputs(node) if lengths is None else [(0, lengths)]
+
+    def size_inputs(self, node: Node) -> set[int]:
+        if node.op in ("Slice", "Split") and self.axes(data := node.inputs[0])[:1] == [0]:
+            # Parting what was joined along the batch, as two towers are, need mix nothing.
+            shape = node.outputs[0].shape
+            if shape and shape[1:] == data.shape[1:]:
+                return {1, 2}
+        return super().size_inputs(node)
 
     def apply(self, node: Node, operands: list[tuple[int, Tensor]]) -> None:
         result, tensors = node.outputs[0], [tensor for _, tensor in operands]
@@ -66,9 +76,12 @@ class Requests(Follower):
             self._add_up(node)
 
     def _follow(self, node: Node, operands: list[tuple[int, Tensor]]) -> None:
-        result = node.outputs[0]
+        result = present(node.outputs)[0]
         split = [(index, tensor) for index, tensor in operands if self.axes(tensor)]
         if any(len(self.axes(tensor)) > 1 for tensor in present(node.outputs)):
+            placed = {*self.stops, *self._shifts, *self._offsets, *self._across} - self._pairs
+            if split and placed.isdisjoint(tensor.name for _, tensor in split):
+                self._pairs.add(result.name)
             raise Stop("pairs each request with every other")
         if any(tensor.name in (*self._offsets, *self._across) for _, tensor in split):
             raise Stop("reads offsets, or what was made of them, in a way that has no rule")
@@ -89,8 +102,8 @@ class Requests(Follower):
 
     def _create(self, node: Node, size: Dim) -> None:
         """A node that makes an axis of requests from sizes alone."""
-        if node.op == "Range" and counts_from_zero(node.outputs[0], self.bounds) is not None:
-            self._shifts[node.outputs[0].name] = size
+        if node.op == "Range" and (step := self.bounds.value(node.inputs[2])) is not None:
+            self._shifts[node.outputs[0].name] = size * step
             return
         if node.domain or node.op not in ("ConstantOfShape", "Expand", "Tile"):
             raise Stop("gives each place in the batch a value of its own", mixes=True)
@@ -100,31 +113,38 @@ class Requests(Follower):
         for index, tensor in split:
             if (along := works_along(node, index, self.graph.opset)) is None:
                 raise Stop("is an operator with no rule for merging")
-            if (axis := self.axes(tensor)[0]) in along:
+            axis, *others = self.axes(tensor)
+            if axis in along or (tensor.name in self._pairs and others[0] in along):
                 raise Stop("works along the axis of the requests", mixes=node.op not in MOVES)
             if tensor.shape[axis] != size or len(outers) > 1:
                 raise Stop("does not line its operands up request by request")
-        if node.op.endswith("Elements") and len(split) < len(node.inputs):
+        if node.op.endswith("Elements"):
             # Their operands do not broadcast: each is read at the others' place in the batch.
             axis = node.attrs.get("axis", 0) % len(node.inputs[0].shape)
-            if node.op != "GatherElements" or self.axes(node.inputs[1]) != [axis]:
+            places = [self.axes(tensor) for tensor in node.inputs]
+            if places not in ([[], [axis]], places[:1] * len(places)):
                 raise Stop("picks by the place in the batch", mixes=True)
         if (outer := outers.pop()) != 1:
             self.outer.update((tensor.name, outer) for tensor in present(node.outputs))
 
     def _shift(self, node: Node, split: list[Tensor]) -> None:
-        shifts, result = [self._shifts.get(t.name, 0) for t in node.inputs], node.outputs[0]
-        if not any(shift != 0 for shift in shifts):
+        if not any(tensor.name in self._shifts for tensor in split):
             return
-        whole = result.dtype.itemsize >= 4
-        if whole and node.op in ("Add", "Sub"):
-            shift = shifts[0] + shifts[1] * (1 if node.op == "Add" else -1)
+        shifts, result = [self._shifts.get(t.name, 0) for t in node.inputs], node.outputs[0]
+        whole, values = result.dtype.itemsize >= 4, [*map(self.bounds.value, node.inputs)]
+        if node.op in COMPARISONS and shifts[0] == shifts[1]:
+            return
+        scales = node.op == "Mul" and result.dtype.kind == "i" and values != [None, None]
+        if whole and (scales or node.op in ("Add", "Sub")):
+            shift = _combined(node.op, shifts, values)
         elif whole and (is_reshape(node) or node.op in ("Cast", "Expand", "Tile", "Transpose")):
             shift = shifts[0]
             self._ends.update([result.name] if split[0].name in self._ends else ())
         else:
             # Past a node with no rule, the place may already have been made the request's own.
-            sure = node.op in BROADCASTING and not any(t.name in self.stops for t in node.inputs)
+            in_table = node.op.startswith("Gather") and not self.axes(node.inputs[0])
+            sure = node.op in BROADCASTING or in_table
+            sure = sure and not any(tensor.name in self.stops for tensor in split)
             raise Stop("computes with a place in the batch", mixes=sure)
         if (shift := plain(sympy.expand(shift))) != 0:
             self._shifts[result.name] = shift
@@ -199,7 +219,7 @@ class Requests(Follower):
     def _add_up(self, node: Node) -> None:
         """Records what a vector of lengths adds up to, where that follows from its inputs."""
         result = node.outputs[0]
-        if list(result.shape) != [self._count] or result.dtype.kind != "i":
+        if list(result.shape or ()) != [self._count] or result.dtype.kind != "i":
             return
         totals = [self._totals.get(tensor.name) for tensor in node.inputs]
         values = [self.bounds.value(tensor) for tensor in node.inputs]
