@@ -8,6 +8,7 @@ What derives from positions stays in fp32, as bf16 cannot count past 256.
 """
 
 import math
+import re
 from collections.abc import Iterable, Mapping
 
 import numpy as np
@@ -24,6 +25,7 @@ from ..graph.walk import (
     is_constant,
     names,
     only_reader,
+    origin,
     present,
     producer,
     unique,
@@ -36,6 +38,10 @@ _MOVES = RESHAPES | SHAPE_READERS | {"Transpose", "Slice", "Split", "Gather", "E
 _PERIODIC = ("Sin", "Cos", "Tan")
 # What a sample's peak is scaled to. fp16 ends 32 times higher, for inputs unlike the samples.
 _FP16_PEAK = 2048.0
+# A position has at most this many coordinates.
+_COORDINATES = 3
+# bf16 rounds by up to an eighth of a step that is this share of the value.
+_FINE_STEP = 2**-5
 
 
 def own_precision(graph: Graph) -> str:
@@ -112,7 +118,7 @@ def narrow(graph: Graph, dtype: np.dtype, peaks: Mapping[str, float]) -> int:
             wanted = dtype if fits else FP32
         elif node.op == "Gather" and is_constant(first):
             # A vector is no embedding table. It may hold thresholds or positions.
-            is_table = first.values.size > len(first.values) > 0
+            is_table = first.values.size > len(first.values) > 0 and not _is_ramp(first.values)
             wanted = dtype if is_table and _fit([first], dtype) else FP32
         elif floats == [0] and (node.op in _MOVES or node.domain == RUNTIME_DOMAIN):
             wanted = first.dtype
@@ -156,14 +162,20 @@ def _narrow_before_joining(graph: Graph, dtype: np.dtype) -> None:
 
 def _counts(graph: Graph) -> set[str]:
     """What is computed from positions, sizes and other whole numbers, with no learned layer."""
-    counts = {tensor.name for tensor in graph.inputs if tensor.dtype in (INT32, INT64)}
+    counts = {
+        tensor.name
+        for tensor in graph.inputs
+        if tensor.dtype in (INT32, INT64) or re.search("mask|position", tensor.name.lower())
+    }
     for node in graph.nodes:
         result, read = node.outputs[0], variables(node.inputs)
-        if node.op in SHAPE_READERS or result.dtype in (INT32, INT64, BOOL):
+        adds_up_input = node.op == "CumSum" and producer(origin(node.inputs[0])) is None
+        if node.op in SHAPE_READERS or result.dtype in (INT32, INT64, BOOL) or adds_up_input:
             counts.update(names(node.outputs))
         elif node.op in _MATMULS:
-            # An outer product, as of positions and frequencies, sums over nothing.
-            is_outer = (node.inputs[0].shape or [0])[-1] == 1 or node.op == "Einsum"
+            # A product of positions and frequencies sums over their coordinates at most.
+            inner = (node.inputs[0].shape or [0])[-1]
+            is_outer = inner in range(1, _COORDINATES + 1) or node.op == "Einsum"
             counts.update([result.name] if is_outer and counts.issuperset(names(read)) else ())
         elif counts.issuperset(names(read)) and not _is_weight(node) and node.op not in _PERIODIC:
             counts.update(names(node.outputs))
@@ -172,10 +184,23 @@ def _counts(graph: Graph) -> set[str]:
 
 def _is_weight(node: Node) -> bool:
     """Whether its result holds learned values: a constant matrix, or part of one."""
-    if op_of(node):
-        return not node.op.startswith("broadcast_")
-    tables = (tensor for tensor in node.inputs if is_constant(tensor) and tensor.shape)
-    return any(sum(size > 1 for size in tensor.shape) > 1 for tensor in tables)
+    if node.op in ("Mul", "Div") or node.op.startswith("broadcast_"):
+        return not variables(node.inputs)
+    tables = (tensor.values for tensor in node.inputs if is_constant(tensor))
+    return any(table.squeeze().ndim > 1 and not _is_ramp(table) for table in tables)
+
+
+def _is_ramp(table: np.ndarray) -> bool:
+    """Whether it changes only a little along some axis, as positions that an exporter stored do."""
+    for axis, size in enumerate(table.shape if table.dtype == FP32 else ()):
+        if size > 1 / _FINE_STEP:
+            some = np.linspace(0, size - 2, 16, dtype=int)
+            corner = table.swapaxes(0, axis)[:, *[slice(64)] * (table.ndim - 1)]
+            here, after = corner[some].astype(float), corner[some + 1]
+            with np.errstate(invalid="ignore"):
+                if np.linalg.norm(after - here) < _FINE_STEP * np.linalg.norm(here):
+                    return True
+    return False
 
 
 def _angles(graph: Graph) -> set[str]:

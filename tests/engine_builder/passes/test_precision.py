@@ -182,3 +182,57 @@ def test_what_derives_from_positions_is_not_rounded(angles, tmp_path):
         (found,), expected = engine.run({"x": x}).values(), model(x)
     # The linear layer's two operands and its result are rounded.
     assert (found - expected).norm() <= 3 * torch.finfo(torch.bfloat16).eps * expected.norm()
+
+
+ops = torch.ops.tensorrt_llm
+RATES, PLACES = torch.tensor([[1.0, 0.3, 0.1, 0.03]]), torch.arange(2048.0)[:, None]
+
+
+def through_padding(values):
+    offsets = torch.arange(2) * values.shape[0]
+    padded = ops.jagged_to_padded_dense(values, offsets, len(PLACES))
+    return ops.dense_to_jagged(padded, offsets, values.shape[0])
+
+
+# From positions and a [1, length] float mask to values that grow along the length.
+RAMPS = {
+    "a stored table": lambda p, m: (PLACES * RATES)[p],
+    "a stored table turned": lambda p, m: (PLACES * RATES).T[:, p].T,
+    "a slice of one": lambda p, m: (PLACES * RATES)[: p.shape[0]] @ torch.eye(4),
+    "a float mask": lambda p, m: m.cumsum(1)[0, :, None] @ RATES,
+    "two coordinates": lambda p, m: (
+        torch.stack([p, p // 2], 1).float() @ RATES.repeat(2, 1) @ torch.eye(4)
+    ),
+    "a matrix of rates": lambda p, m: (
+        (p[:, None, None] * RATES.view(2, 2)).flatten(1) @ torch.eye(4)
+    ),
+    "a scan": lambda p, m: ops.broadcast_mul(ops.cumsum(torch.ones_like(m)).T, RATES),
+    "jagged moves": lambda p, m: through_padding(p[:, None] * RATES),
+}
+
+
+class Stepped(torch.nn.Module):
+    """Scales its input by a difference of neighbours, which rounding would destroy."""
+
+    def __init__(self, ramp):
+        super().__init__()
+        self.ramp, self.linear = ramp, torch.nn.Linear(4, 4)
+
+    def forward(self, x, kept):
+        ramp = self.ramp(torch.arange(x.shape[1]), kept)
+        return self.linear(x)[:, 1:] * (ramp[1:] - ramp[:-1])
+
+
+@pytest.mark.parametrize("name", RAMPS)
+def test_positions_are_not_rounded_where_no_sine_reads_them(name, tmp_path):
+    torch.manual_seed(0)
+    model, inputs = (
+        Stepped(RAMPS[name]),
+        {"x": torch.randn(1, 2048, 4), "kept": torch.ones(1, 2048)},
+    )
+    path = export(model, tmp_path / "model.onnx", inputs={k: v[:, :9] for k, v in inputs.items()})
+    options = {"precision": "bf16", "max_seq_len": 2048, "no_check": True}
+    with engine_of(path, tmp_path, "torch", **options) as engine, torch.no_grad():
+        taken = {info.name: inputs[info.name] for info in engine.config.inputs}
+        (found,), expected = engine.run(taken).values(), model(**inputs)
+    assert (found - expected).norm() <= 3 * torch.finfo(torch.bfloat16).eps * expected.norm()
