@@ -1,7 +1,7 @@
 """Decides what fits in one run: which requests may share it, and where to cut a large one."""
 
 import math
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -128,7 +128,7 @@ class Planner:
         )
 
 
-def meets(condition: Condition, inputs: Arrays, sizes: Sizes) -> bool:
+def meets(condition: Condition, inputs: Mapping[str, np.ndarray], sizes: Sizes) -> bool:
     values = inputs[condition.tensor]
     if condition.first_not is not None and condition.first_not in values[:, 0].tolist():
         return False

@@ -10,7 +10,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ...analysis.merging.bounds import Bounds
-from ...analysis.merging.follow import Follower
+from ...analysis.merging.follow import Follower, Stop, counts_from_zero
+from ...analysis.merging.operators import works_along
 from ...analysis.merging.requests import Requests
 from ...format.dims import Dim, Sizes, is_static, shape_at, symbols_in
 from ...format.dtypes import BOOL, FP32
@@ -41,10 +42,16 @@ _MOST_VALUES = 2**20
 
 
 class _Length(Follower):
-    what = "the padded length"
+    what = "the padded length or another size"
 
     def apply(self, node: Node, operands: list[tuple[int, Tensor]]) -> None:
-        """Any axis may go anywhere."""
+        """A maximum, sum or flip along an axis tells its size as well as a shape does."""
+        in_order = node.op == "Gather" and counts_from_zero(node.inputs[1], self.bounds) is not None
+        if node.op == "Trilu" or in_order or len(self.columns(node)) > 1:
+            return
+        for index, tensor in operands:
+            if set(works_along(node, index, self.graph.opset) or ()) & set(self.axes(tensor)):
+                raise Stop("works along the length", mixes=True)
 
 
 def refuse_sizes_as_values(
@@ -52,9 +59,10 @@ def refuse_sizes_as_values(
 ) -> None:
     """Terms that compute with a size, or across rows, may differ at a size that no probe has."""
     part = graph_from_nodes(cone, free_inputs(cone), [square], graph)
-    bounds = Bounds(part, set())
+    bounds = Bounds(part, ())
+    sizes = symbols_in([length, *(dim for t in graph.inputs for dim in t.shape)]) - {str(batch)}
     for follower in (
-        _Length(part, symbols_in([length]), bounds),
+        _Length(part, sizes, bounds),
         Requests(part, BatchLayout([], []), bounds, str(batch)),
     ):
         if (stop := follower.first_stop(part.outputs)) and stop.mixes:

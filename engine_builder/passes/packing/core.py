@@ -20,8 +20,10 @@ from ...graph.walk import (
     axis_of,
     describe,
     is_constant,
+    names,
     present,
     producer,
+    used_outside,
 )
 from .tokens_first import REDUCTIONS, obstacle_after
 
@@ -180,9 +182,12 @@ def find_core(graph: Graph, layers: Sequence[Layer]) -> tuple[TokenLayout, Core]
             reached.add(id(node))
 
     # Masks, and whatever mixes tokens, must run with all that they need before tokens are packed.
-    before = set()
+    before, shared = set(), set(names(used_outside(upstream)))
     for node in reversed(upstream):
-        packs = varying[id(node)] is not None and is_float(node.outputs[0].dtype)
+        result = node.outputs[0]
+        packs = varying[id(node)] is not None and is_float(result.dtype)
+        # Pooling may read the same float mask as the embeddings, and needs it whole.
+        packs = packs and not (result.name in shared and set(layout.features(result)) <= {1})
         if id(node) in before or not (packs or id(node) in reached):
             before.add(id(node))
             before.update(id(producer(tensor)) for tensor in present(node.inputs))

@@ -6,7 +6,7 @@ hidden[arange(batch), (arange(length) * mask).argmax(1)]    with any padding
 
 from ...analysis.merging.bounds import Bounds
 from ...analysis.merging.follow import counts_from_zero
-from ...format.config import Padding
+from ...format.config import Padding, ValueRule
 from ...format.dims import Dim
 from ...format.dtypes import FP32, INT32, INT64
 from ...graph.ir import Graph, Node, Tensor
@@ -28,7 +28,11 @@ def reads_last_token(
 
 class _Reader:
     def __init__(self, graph: Graph, layout: TokenLayout, mask: str) -> None:
-        self._layout, self._mask, self._bounds = layout, mask, Bounds(graph, {mask})
+        self._layout, self._mask, self._bounds = (
+            layout,
+            mask,
+            Bounds(graph, [ValueRule(mask, "mask")]),
+        )
 
     def place(self, node: Node) -> Tensor | None:
         """The one position that the lookup reads in each row, as it was computed."""

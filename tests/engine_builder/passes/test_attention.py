@@ -155,6 +155,21 @@ def test_a_variant_is_learnt(name, tmp_path):
 MORE = "the mask does more than hide padding, future keys and keys outside a window"
 NO_BIAS = "what is added to the scores is neither a bucketed relative bias nor ALiBi"
 KEYLESS = "padding on the left, which has no key, may reach an output"
+ALONG = "works along the length"
+
+
+def past_300(measure):
+    """Hides some keys only in a band of lengths, where no probe at the longest one looks."""
+
+    def scores(model, scores, mask):
+        positions = torch.arange(scores.shape[-1])
+        size = measure(positions)
+        hidden = (size > 300) & (size < 350) & (positions > 3)
+        return hide_padding(model, scores.masked_fill(hidden, -1e9), mask)
+
+    return scores
+
+
 NEAR_MISSES = {
     "window with a gap": (dict(scores=within(lambda d: (d.abs() < 320) & (d != 300))), MORE),
     "dilated": (dict(scores=within(lambda d: d % 2 == 0)), MORE),
@@ -164,6 +179,9 @@ NEAR_MISSES = {
     "alibi that outweighs the mask": (dict(scores=weakly_masked_alibi), "mask is too weak"),
     "ramp both ways": (dict(scores=with_bias(lambda _, s: ramp(s, 0))), "ALiBi only if causal"),
     "ramp by length": (dict(scores=ramp_by_length), "computes with the padded length"),
+    "length from the last position": (dict(scores=past_300(lambda p: p.max())), ALONG),
+    "length from a sum of ones": (dict(scores=past_300(lambda p: (p >= 0).sum())), ALONG),
+    "length from flipped positions": (dict(scores=past_300(lambda p: p + p.flip(0))), ALONG),
     "late decay": (dict(scores=with_bias(late_decay)), NO_BIAS),
     "doubled bias": (dict(scores=with_bias(lambda m, s: 2 * t5_bias(m, s))), NO_BIAS),
     "mirrored bias": (dict(scores=with_bias(lambda m, s: t5_bias(m, s).transpose(2, 3))), NO_BIAS),

@@ -76,6 +76,20 @@ def test_debertas_rule_is_learnt(fields, description, tmp_path):
         assert_as_hugging_face(engine, model, padded_batch(530))
 
 
+def test_pooling_may_share_its_mask_with_the_embeddings(tmp_path):
+    class MeanPooled(Encoder):
+        def forward(self, input_ids, attention_mask):
+            kept = attention_mask[..., None].float()
+            tokens = super().forward(input_ids, attention_mask)
+            return (tokens * kept).sum(1) / kept.sum(1).clamp(min=1)
+
+    model, batch = MeanPooled(modern_model("deberta", num_hidden_layers=1)), padded_batch(30)
+    with engine_of(export(model, tmp_path / "model.onnx"), tmp_path, "torch") as engine:
+        assert "padding: removed" in engine.config.notes
+        with torch.no_grad():
+            torch.testing.assert_close(*engine.run(batch).values(), model(**batch))
+
+
 def test_another_rule_for_debertas_tables_is_declined(tmp_path, monkeypatch):
     from transformers.models.deberta_v2 import modeling_deberta_v2 as deberta
 
