@@ -12,7 +12,7 @@ from .models.pruned import build_pruned, export_pruned, run_pruned
 from .models.ranker import Ranking, ranker_build, ranker_compiled, ranker_engine, ranker_reference
 from .models.reference import reference
 from .models.stock_tensorrt import stock_tensorrt
-from .ops.attention import attention, stored_bias
+from .ops.attention import FORMS, attention, stored_bias, variants
 from .ops.broadcast import broadcast_jobs
 from .ops.jagged import Bags, Joined, bags, moves
 from .ops.jagged_matmuls import Histories, Matmuls, bmm, bmm_backward, hstu
@@ -89,6 +89,7 @@ def jobs_by_part(tiny: bool) -> dict[str, list[Job]]:
         batches = [Workload(32, 512), Workload(8, 2048), Workload(2, 8192)]
         cpu_workloads = [Workload(16, 128, True), Workload(16, 128)]
         on_cpu = ("mpnet-base", "sentence-transformers/all-mpnet-base-v2", cpu_workloads, 7)
+    varied = [Workload(2, 70, True)] if tiny else [*WORKLOADS[1:3], Workload(2, 8192)]
     hardware = Job("ceilings", ceilings, ceiling_sizes)
     on_tensorrt = replace(base, backend="tensorrt")
     long = [replace(base, workloads=[Workload(1, n)], check=False, tag=str(n)) for n in lengths]
@@ -117,6 +118,7 @@ def jobs_by_part(tiny: bool) -> dict[str, list[Job]]:
             Job("long attention", attention, ([Workload(1, n) for n in long_lengths], False)),
             Job("stored bias", stored_bias, (sides,)),
         ],
+        "variants": [Job(form.name, variants, (form, varied)) for form in FORMS],
         "jagged": [*jagged_jobs(tiny), hardware],
         "broadcast": broadcast_jobs(tiny),
         "lanes": lane_jobs(tiny),

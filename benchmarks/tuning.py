@@ -20,12 +20,24 @@ from .harness.job import Bench, Job
 from .harness.measure import graphed, quantiles
 from .harness.preload import has_gpu, preload
 from .harness.runner import Runner
+from .models.encoders import Workload
+from .ops.attention import QWEN3, Operands
 from .ops.calls import Call, plugin_ops
 from .ops.jagged_matmuls import BMM
 from .parts import MATMULS
 
 # Each choice is timed for as long as a benchmark, because a matmul slows under sustained load.
 _MILLISECONDS, _CHOICES_A_JOB = 100, 4
+
+
+def _attention() -> dict[str, Call]:
+    def call(operands: Operands) -> torch.Tensor:
+        # The launcher remembers its tiles.
+        import_module("serrate.plugins.attention.attention_kernel")._configure.cache_clear()
+        return operands.serrate()
+
+    workloads = (Workload(32, 512), Workload(64, 512, True), Workload(2, 8192))
+    return {w.name: partial(call, Operands(QWEN3, w, "cuda")) for w in workloads}
 
 
 def _broadcast(transposed: bool) -> dict[str, Call]:
@@ -71,6 +83,17 @@ _SCAN_PLANS = [
 ]
 # The module under serrate.plugins, its constants, their values, and the calls that they affect.
 _SWEEPS: list[tuple[str, str, list[tuple], Callable[[], dict[str, Call]]]] = [
+    (
+        *("attention.tuning", "PAIRED"),
+        [
+            (tuning,)
+            for tuning in (
+                *((64, 64, 8, 3, None, 2), (64, 64, 8, 4, None, 2), (64, 128, 8, 3, None, 2)),
+                *((64, 32, 8, 4, 128, 2), (64, 64, 4, 3, None, 1), (128, 64, 8, 3, None, 1)),
+            )
+        ],
+        _attention,
+    ),
     (
         "broadcast.broadcast_kernel",
         "FLAT_TILE FLAT_WARPS",

@@ -167,7 +167,7 @@ def test_a_sweep_includes_the_kernels_own_choice(module, names, choices):
 
 
 def test_an_unknown_family_is_not_tuned():
-    assert "'bmm' is not a family of kernels; choose from broadcast" in tuning.main(["bmm"])
+    assert "'bmm' is not a family of kernels; choose from attention" in tuning.main(["bmm"])
 
 
 def test_a_comparison_alternates_its_order():

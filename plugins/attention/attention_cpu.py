@@ -30,8 +30,8 @@ def attend_on_cpu(call: AttentionCall) -> torch.Tensor:
         for queries, keys in _blocks(call, *lengths):
             bias = _bias(call, queries, keys, lengths[1] - lengths[0])
             for query_rows, key_rows, count, masked in runs:
-                q, result = (_batch(x[query_rows], count, queries) for x in (call.q, out))
-                k, v = (_batch(x[key_rows], count, keys) for x in (call.k, call.v))
+                q, result = (_batch(x, query_rows, count, queries) for x in (call.q, out))
+                k, v = (_batch(x, key_rows, count, keys) for x in (call.k, call.v))
                 seen = bias
                 if masked and call.key_mask is not None:
                     kept = call.key_mask[key_rows][keys].nonzero()[:, 0]
@@ -67,31 +67,37 @@ def _blocks(call: AttentionCall, query_len: int, key_len: int) -> Iterator[tuple
     """Blocks of a sequence's queries, each with the keys that it may see."""
     left, right = call.window
     block, widest = query_len, key_len
-    if left is not None and right is not None:
+    if left >= 0 and right >= 0:
         block, widest = _WINDOW_BLOCK, min(key_len, left + right + _WINDOW_BLOCK)
-    elif left is not None or right is not None:
+    elif left >= 0 or right >= 0:
         block = _ONE_SIDED_BLOCK
     block = max(16, min(block, BLOCK_SCORES // (call.q.shape[1] * widest)))
     for first in range(0, query_len, block):
         end, lead = min(first + block, query_len), key_len - query_len
-        low = 0 if left is None else max(0, first + lead - left)
-        high = key_len if right is None else min(key_len, end + lead + right)
+        low = 0 if left < 0 else max(0, first + lead - left)
+        high = key_len if right < 0 else min(key_len, end + lead + right)
         if low < high:
             yield slice(first, end), slice(low, high)
 
 
 def _bias(call: AttentionCall, queries: slice, keys: slice, lead: int) -> torch.Tensor | None:
     """`[1, heads or 1, queries, keys]`, where query 0 is at the position of key `lead`."""
-    if call.bias_table is None and call.alibi_slopes is None and call.window == (None, None):
+    if call.bias_table is None and call.alibi_slopes is None and call.window == (-1, -1):
         return None
-    relative = torch.arange(keys.start - queries.stop + 1, keys.stop - queries.start) - lead
+    relative = torch.arange(keys.start - lead - queries.stop + 1, keys.stop - lead - queries.start)
     # Each row is a stretch of one line of values, a step further left than the row above.
     return call.bias(relative, torch.float32).unfold(1, keys.stop - keys.start, 1).flip(1)[None]
 
 
-def _batch(rows: torch.Tensor, count: int, part: slice) -> torch.Tensor:
-    """A view as `[count, heads, part, width]`."""
-    return rows.unflatten(0, (count, -1))[:, part].transpose(1, 2)
+def _batch(tensor: torch.Tensor, rows: slice, count: int, part: slice) -> torch.Tensor:
+    """A part of each of the `count` sequences in `rows`, as `[count, heads, part, width]`."""
+    # In one step, as a short sequence takes about as long as four.
+    (_, heads, width), (row, head, column) = tensor.shape, tensor.stride()
+    return tensor.as_strided(
+        (count, heads, part.stop - part.start, width),
+        ((rows.stop - rows.start) // count * row, head, row, column),
+        tensor.storage_offset() + (rows.start + part.start) * row,
+    )
 
 
 def _attend(

@@ -335,10 +335,10 @@ Constants = namedtuple(
 
 @cache
 def _configure(
-    device: torch.device, dtype: torch.dtype, variant: Variant
+    device: torch.device, dtype: torch.dtype, fields: tuple[Any, ...]
 ) -> tuple[Constants, dict[str, Any]]:
-    """The kernel's constants and Triton's options, for `device`, which is the current one."""
-    architecture = triton_architecture()
+    """The constants and Triton's options for a `Variant`'s fields, on the current `device`."""
+    variant, architecture = Variant(*fields), triton_architecture()
     tuning = choose_tuning(dtype, variant, architecture)
     left, right = variant.left, variant.right
     widest = left + right + tuning.block_m if min(left, right) >= 0 else MASK_SCAN.value
@@ -370,16 +370,16 @@ def launch_attention(
 ) -> None:
     """`settled` says that no kernel in flight writes the offsets or the mask."""
     (q, q_strides), (k, k_strides), (v, v_strides) = map(rows_of_heads, call[:3])
-    given = (call.offsets, call.key_mask, call.alibi_slopes, call.key_offsets)
-    settled = settled and all(x is None or x.is_contiguous() for x in given)
-    offsets = call.offsets.contiguous()
-    key_mask, slopes, key_offsets = (None if x is None else x.contiguous() for x in given[1:])
+    vectors = [call.offsets, call.key_mask, call.alibi_slopes, call.key_offsets]
+    for index, vector in enumerate(vectors):
+        if vector is not None and not vector.is_contiguous():
+            vectors[index], settled = vector.contiguous(), False
+    offsets, key_mask, slopes, key_offsets = vectors
     (rows, heads, d), (key_rows, key_heads, dv) = q.shape, v.shape
-    left, right = (-1 if side is None else side for side in call.window)
     sizes = (heads, heads // key_heads, d, dv, k_strides[0], v_strides[0])
     terms = (*(band or (0, 0)), slopes is not None, float(call.softcap), key_offsets is not None)
-    variant = Variant(*sizes, left, right, *terms, dot_precision(q.dtype, "tf32x3"))
-    constants, options = _configure(q.device, q.dtype, variant)
+    fields = (*sizes, *call.window, *terms, dot_precision(q.dtype, "tf32x3"))
+    constants, options = _configure(q.device, q.dtype, fields)
     launch_offsets_check(faults, offsets, rows)
     if key_offsets is not None:
         launch_offsets_check(faults[1:], key_offsets, key_rows)

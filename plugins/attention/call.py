@@ -32,10 +32,10 @@ class AttentionCall(NamedTuple):
     key_offsets: torch.Tensor | None = None
 
     @property
-    def window(self) -> tuple[int | None, int | None]:
-        """How many keys a query sees on each side of itself. None is all of them."""
+    def window(self) -> tuple[int, int]:
+        """How many keys a query sees on each side of itself. -1 is all of them."""
         left, right = self.window_left, 0 if self.causal else self.window_right
-        return left if 0 <= left < MAX_ROWS else None, right if 0 <= right < MAX_ROWS else None
+        return left if left < MAX_ROWS else -1, right if right < MAX_ROWS else -1
 
     def sequences(self) -> Iterator[tuple[range, range]]:
         """The rows of each sequence's queries, and of its keys."""
@@ -48,14 +48,15 @@ class AttentionCall(NamedTuple):
 
         It is -inf outside the window.
         """
-        bias = relative.new_zeros(1, *relative.shape, dtype=dtype)
-        if self.bias_table is not None:
+        if self.bias_table is None:
+            bias = relative.new_zeros(1, *relative.shape, dtype=dtype)
+        else:
             rule = (self.bias_table.shape[1], self.is_bidirectional, self.max_distance)
             bias = self.bias_table.to(dtype)[:, buckets_from_relative(relative, *rule)]
         if self.alibi_slopes is not None:
             slopes = self.alibi_slopes.to(dtype).view(-1, *[1] * relative.dim())
             bias = bias - slopes * relative.abs()
         left, right = self.window
-        if left is not None:
+        if left >= 0:
             bias = bias.masked_fill(relative < -left, -math.inf)
-        return bias if right is None else bias.masked_fill(relative > right, -math.inf)
+        return bias if right < 0 else bias.masked_fill(relative > right, -math.inf)

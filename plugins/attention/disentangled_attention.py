@@ -117,7 +117,7 @@ def _cpu(*arguments: Any) -> list[torch.Tensor]:
                 bias = q.new_zeros(picked.shape) if by_key is None else by_key.gather(1, picked)
                 if key_table is not None:
                     bias += (q[:, part] @ key_table[heads, used].mT).gather(2, picked)
-                batch = (x[None] for x in (q[:, part], k, v, bias))
+                batch = (q[None, :, part], k[None], v[None], bias[None])
                 result = scaled_dot_product_attention(*batch, scale=call.scale)
                 out[rows][part, heads] = result[0].transpose(0, 1)
     return [out]

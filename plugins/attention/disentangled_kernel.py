@@ -212,7 +212,7 @@ class Constants(NamedTuple):
 def choose_tuning(dtype: torch.dtype, width: int, architecture: int) -> Tuning:
     """Square tiles. Off Hopper, all fit the 99 KiB of shared memory of the smallest GPUs."""
     if dtype == torch.float32:
-        return Tuning(32, 32, 4, 1) if width <= 64 else Tuning(16, 16, 4, 1)
+        return Tuning(32, 32, 4, 1) if width <= 32 else Tuning(16, 16, 4, 1)
     if width <= 64:
         # On Hopper this takes 112 KiB, so two programs share a multiprocessor.
         return Tuning(64, 64, 4, 2 if architecture == 90 else 1)

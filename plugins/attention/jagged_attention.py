@@ -27,9 +27,9 @@ def _check(*arguments: Any) -> None:
             )
         check_table("bias_table", table, call.is_bidirectional, call.max_distance)
     check_key_mask(call.key_mask, call.k)
-    for name, keys in (("window_left", call.window_left), ("window_right", call.window_right)):
-        if keys < -1:
-            raise ValueError(f"{name} is {keys} but must be at least 0, or -1 for no bound")
+    if (keys := min(call.window_left, call.window_right)) < -1:
+        name = "window_left" if keys == call.window_left else "window_right"
+        raise ValueError(f"{name} is {keys} but must be at least 0, or -1 for no bound")
     if (slopes := call.alibi_slopes) is not None:
         check_dtype("alibi_slopes", slopes, FLOATS)
         if slopes.shape != (heads,):
@@ -42,27 +42,25 @@ def _check(*arguments: Any) -> None:
 
 
 def _check_operands(call: AttentionCall) -> None:
-    q, k, v = call[:3]
-    check_head_sizes(q, k, v)
-    check_rows("q", q.shape[0], MAX_ROWS)
+    check_head_sizes(call.q, call.k, call.v)
+    q, k, v = call.q.shape, call.k.shape, call.v.shape
+    check_rows("q", q[0], MAX_ROWS)
     check_offsets("offsets", call.offsets)
-    if k.shape[2] != q.shape[2]:
-        raise ValueError(f"k has shape {list(k.shape)} but must match q's head size, {q.shape[2]}")
-    heads, key_heads = q.shape[1], k.shape[1]
+    if k[2] != q[2]:
+        raise ValueError(f"k has shape {list(k)} but must match q's head size, {q[2]}")
+    heads, key_heads = q[1], k[1]
     if key_heads != heads and not (0 < key_heads < heads and heads % key_heads == 0):
         raise ValueError(f"k has {key_heads} heads but must have a divisor of q's {heads}")
-    if v.shape[:2] != k.shape[:2]:
-        raise ValueError(
-            f"v has shape {list(v.shape)} but must have k's rows and heads, {list(k.shape[:2])}"
-        )
+    if (v[0], v[1]) != (k[0], k[1]):
+        raise ValueError(f"v has shape {list(v)} but must have k's rows and heads, {list(k[:2])}")
     if call.key_offsets is None:
-        if k.shape[0] != q.shape[0]:
+        if k[0] != q[0]:
             raise ValueError(
-                f"k has {k.shape[0]} rows but q has {q.shape[0]}; "
+                f"k has {k[0]} rows but q has {q[0]}; "
                 "pass key_offsets if the keys have rows of their own"
             )
         return
-    check_rows("k", k.shape[0], MAX_ROWS)
+    check_rows("k", k[0], MAX_ROWS)
     check_offsets("key_offsets", call.key_offsets)
     if call.key_offsets.shape != call.offsets.shape:
         raise ValueError(

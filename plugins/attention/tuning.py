@@ -44,6 +44,10 @@ class Tuning(NamedTuple):
     heads: int = 1
 
 
+# For heads of 128 on Hopper, two of which share their keys.
+PAIRED = Tuning(64, 64, 8, 3, heads=2)
+
+
 def padded(size: int) -> int:
     """The next size that `tl.dot` takes."""
     return max(16, 1 << (size - 1).bit_length())
@@ -68,5 +72,5 @@ def choose_tuning(dtype: torch.dtype, variant: Variant, architecture: int) -> Tu
     # queries waste less than one of 128 at a diagonal and at a sequence's end.
     stages = 3 if width <= 128 else 2
     if variant.group % 2 == 0 and not (variant.reach or variant.alibi):
-        return Tuning(64, 64, 8, stages, heads=2)
+        return Tuning(*PAIRED) if width <= 128 else Tuning(64, 64, 8, stages, heads=2)
     return Tuning(64, 64, 4, stages) if square else Tuning(128, 64, 8, stages)
