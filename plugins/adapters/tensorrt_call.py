@@ -80,6 +80,9 @@ class PluginCall:
         parameters = input_parameters(op, fields)
         listed = [p for p in parameters if p.name not in fields]
         entries = str(fields.get(INPUTS_FIELD, "")).split(",")
+        # An earlier release's plan does not list the optional tensors that were added since.
+        if all(p.optional and p.has_default for p in listed[len(entries) :]):
+            entries += ["absent"] * (len(listed) - len(entries))
         if INPUTS_FIELD not in fields or len(entries) != len(listed):
             raise ValueError(
                 f"the {op.name} plugin's field {INPUTS_FIELD!r} is {fields.get(INPUTS_FIELD)!r} "
