@@ -103,7 +103,7 @@ def _assume_slice_fits(result: Tensor, editor: Editor, caps: dict[str, int]) -> 
 def _assume_tail_fits(
     node: Node, inference: Inference, editor: Editor, caps: dict[str, int]
 ) -> None:
-    """The same for `table[512 - length :]` and `table[-length:]`."""
+    """The same for `table[512 - length :]`."""
     table, result = node.inputs[0], node.outputs[0]
     given = [inference.elements(tensor) for tensor in node.inputs[1:]]
     known = [values for values in given if values is not None]
@@ -114,7 +114,7 @@ def _assume_tail_fits(
             continue
         for name in symbols_in([start]) & editor.input_axes.keys():
             length = symbol(name)
-            if start in (-length, most - length, sympy.Max(0, most - length)):
+            if start in (most - length, sympy.Max(0, most - length)):
                 caps[name] = min(most, caps.get(name, most))
                 result.shape[axis] = length
 

@@ -24,7 +24,7 @@ from ...format.dtypes import FLOATS, FP32
 from ...graph.edit import Editor
 from ...graph.ir import Node, Tensor
 from ...graph.walk import Declined, is_constant, only_reader, producer, scalar_of
-from .skeleton import Scores, check_operands, unscaled
+from .skeleton import Scores, check_operands, comes_from_matmul, unscaled
 from .terms import TermReader
 from .variant import RelativeTerms
 
@@ -114,7 +114,7 @@ def _summands(tensor: Tensor, factor: float) -> Iterator[tuple[Tensor, float]]:
     if scalar_of(tensor) == 0:
         return
     node, (operand, scale) = producer(tensor), unscaled(tensor)
-    if node is not None and only_reader(tensor) is None:
+    if comes_from_matmul(tensor) and only_reader(tensor) is None:
         raise Declined("the scores are read elsewhere too")
     if node is not None and node.op == "Add":
         for term in node.inputs:

@@ -4,6 +4,7 @@ Exporters spell both in many ways. But the bias depends on shapes alone and the 
 `[batch, length]` tensor, so the graph is run with zero scores and compared with the kernel's rule.
 """
 
+from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -171,7 +172,11 @@ class TermReader:
     def _ramp(self, scores: Scores) -> Ramp | None:
         length = scores.logits.shape[2]
         sizes = self._sizes({length: self._range(length)[1]})
-        ramps = (read_ramp(self._graph, *addend, scores.logits, sizes) for addend in scores.addends)
+        cone = ancestors([scores.logits], lambda tensor: tensor is scores.product)
+        reads = Counter(tensor.name for node in cone for tensor in node.inputs)
+        # It is left out of the evaluation, so nothing else there may read it.
+        once = (addend for addend in scores.addends if reads[addend[0].name] == 1)
+        ramps = (read_ramp(self._graph, *addend, scores.logits, sizes) for addend in once)
         return next(filter(None, ramps), None)
 
     def _refuse_weights(self, dense: Evaluate, sizes: Sizes, mask: Tensor) -> None:
@@ -322,13 +327,13 @@ class _Seen(NamedTuple):
     def adds(self, variant: AttentionVariant) -> bool:
         """Whether just its bias is added at the keys that count."""
         bias, slopes, positions = variant.bias, variant.slopes, self.positions
-        expected, rounding = bias.table.astype(FP32)[:, bias.buckets(positions)] if bias else 0, 0
-        if slopes is not None:
-            distances = np.abs(positions[None, :] - positions[:, None]).astype(FP32)
-            expected = -slopes[:, None, None] * distances
-            rounding = 4 * np.finfo(FP32).eps * np.abs(expected)
+        if slopes is None:
+            expected = bias.table.astype(FP32)[:, bias.buckets(positions)] if bias else 0
+            return all(((row == expected) | ~allowed).all() for row, allowed in self._rows(variant))
+        distances = np.abs(positions[None, :] - positions[:, None]).astype(FP32)
+        expected, rounding = -slopes[:, None, None] * distances, 4 * float(np.finfo(FP32).eps)
         return all(
-            ((np.abs(row - expected) <= rounding) | ~allowed).all()
+            (np.isclose(row, expected, rounding, 0) | ~allowed).all()
             for row, allowed in self._rows(variant)
         )
 

@@ -36,7 +36,9 @@ class Keyless:
         widest = "any" if "any" in kinds else "left"
         if (cause := self._cause(widest, pads_right=False)) is None:
             return {}, False
-        possible = can_pad_right(self._padding, self._masks)
+        # The promise is about one input, so it says nothing of a second mask.
+        keeps = {layer.keep.name for layer in self._layers if layer.keep is not None}
+        possible = len(keeps) == 1 and can_pad_right(self._padding, self._masks)
         freed = {kind for kind in kinds if possible and self._cause(kind, pads_right=True) is None}
         refused = {}
         for kind in set(kinds) - (freed if may_pad_right else set()):

@@ -118,6 +118,11 @@ def ramp_by_length(model, scores, mask):
     return hide_future(model, scores + ramp(scores, 0) / scores.shape[-1], mask)
 
 
+def ramp_twice(model, scores, mask):
+    term = ramp(scores, 0)
+    return hide_future(model, scores + term + term, mask)
+
+
 def triangles(model, scores, mask):
     band = torch.ones_like(scores[0, 0]).tril(2).triu(-5)
     return hide(scores, (keys(mask) != 0) & (band != 0))
@@ -163,6 +168,7 @@ NEAR_MISSES = {
     "alibi that levels off": (dict(scores=with_bias(lambda m, s: alibi(m, s).clamp(-99))), NO_BIAS),
     "alibi that outweighs the mask": (dict(scores=weakly_masked_alibi), "mask is too weak"),
     "ramp both ways": (dict(scores=with_bias(lambda _, s: ramp(s, 0))), "ALiBi only if causal"),
+    "ramp twice": (dict(scores=ramp_twice), NO_BIAS),
     "ramp by length": (dict(scores=ramp_by_length), "computes with the padded length"),
     "late decay": (dict(scores=with_bias(late_decay)), NO_BIAS),
     "doubled bias": (dict(scores=with_bias(lambda m, s: 2 * t5_bias(m, s))), NO_BIAS),

@@ -106,3 +106,16 @@ def test_the_promise_needs_a_mask(tmp_path):
     path = export(Unmasked(None), tmp_path / "model.onnx", inputs=ids)
     with pytest.raises(BuildError, match="--padding-side right needs an input that is 1 at tokens"):
         rewritten(path, padding_side="right")
+
+
+def test_the_promise_says_nothing_of_a_second_mask(tmp_path):
+    class Two(Toy):
+        def forward(self, input_ids, attention_mask, decoder_mask):
+            self.hooks["scores"] = near
+            encoded = super().forward(input_ids, attention_mask)
+            self.hooks["scores"] = hide_future
+            return self.encode(encoded, decoder_mask).mean(1)
+
+    inputs = padded_batch() | {"decoder_mask": padded_batch()["attention_mask"]}
+    path = export(Two(), tmp_path / "model.onnx", inputs=inputs)
+    assert "fused" not in notes_of(rewritten(path, padding_side="right").config)

@@ -95,13 +95,13 @@ def modern_folder(model, folder):
 
 def _row(kind, scratch):
     """Whether all its engines are fused, packed and merged, and their worst errors."""
-    model, batch = Encoder(modern_model(kind)), padded_batch(100)
+    model, batch = Encoder(modern_model(kind)), padded_batch(64)
     kept, configs, errors = batch["attention_mask"] != 0, [], []
     (hidden,), (narrow,) = (answers(model, batch, t) for t in (torch.float32, torch.bfloat16))
     mean = (hidden * kept[..., None]).sum(1) / kept.sum(1, keepdim=True)
 
     def run(source, **options):
-        path = build_engine(source, scratch / "engine", max_seq_len=128, **options)
+        path = build_engine(source, scratch / "engine", max_seq_len=64, **options)
         with load_engine(path, "cpu") as engine:
             configs.append(engine.config)
             return next(iter(engine.run(batch).values()))
