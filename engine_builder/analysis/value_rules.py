@@ -74,7 +74,7 @@ def mask_inputs(graph: Graph) -> set[str]:
     sources, data = value_sources(graph), frozenset[str]()
     for node in graph.nodes:
         matmul = node.op == "MatMul" and not any(map(is_constant, node.inputs))
-        if (matmul or node.op == "jagged_attention") and not data:
+        if (matmul or node.op in ("jagged_attention", "disentangled_attention")) and not data:
             data = sources.get(node.inputs[0].name, data)
     return {
         tensor.name

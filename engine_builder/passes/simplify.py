@@ -37,6 +37,7 @@ from ..graph.walk import (
 from ..graph.watch import Overrun, watched
 from ..sources.runtime_operators.writer import Writer
 from .attention.standard_node import spell_out_attention
+from .overwrites import overwrites_all
 
 FOLD_SECONDS, FOLD_MEMORY = 10, 2**30
 _SMALL = 4096
@@ -71,7 +72,7 @@ def simplify(graph: Graph) -> dict[str, int]:
         elements = inference.elements(result) if result.dtype in (INT64, BOOL) else None
         if _is_no_op(node):
             redirect(result, node.inputs[0])
-        elif is_overflow_guard(node, graph):
+        elif is_overflow_guard(node, graph) or overwrites_all(node):
             redirect(result, node.inputs[2])
         elif elements is not None and is_static(elements):
             values = np.array(elements, result.dtype).reshape(result.shape)

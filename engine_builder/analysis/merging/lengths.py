@@ -101,6 +101,9 @@ class Lengths(Follower):
 
     def _attention(self, node: Node) -> None:
         arguments, rows = named_arguments(node), node.outputs[0].shape[0]
+        if arguments.get("key_offsets"):
+            # Queries and keys then line up at their ends, which padding moves.
+            raise Stop("has keys with offsets of their own")
         operands = [arguments[name] for name in ("q", "k", "v", "key_mask") if arguments[name]]
         batch, mask = quotient(rows, self._length), arguments["key_mask"]
         if not self._by_rows(node) or any(self.outer.get(t.name, 1) != batch for t in operands):

@@ -164,8 +164,8 @@ class TermReader:
             return [*trials, Trial(evaluate, sizes, positions)]
         if longest > LONGEST_PROBE:
             raise Declined(
-                f"its bias or mask does not go by distance alone, and may change past "
-                f"{LONGEST_PROBE} tokens"
+                f"its bias or mask cannot be shown to go by distance alone, so it may change past "
+                f"{LONGEST_PROBE} tokens; --max-seq-len {LONGEST_PROBE} lets it be checked in full"
             )
         return [*trials, trial(1, longest)]
 
@@ -177,7 +177,9 @@ class TermReader:
         # It is left out of the evaluation, so nothing else there may read it.
         once = (addend for addend in scores.addends if reads[addend[0].name] == 1)
         ramps = (read_ramp(self._graph, *addend, scores.logits, sizes) for addend in once)
-        return next(filter(None, ramps), None)
+        # Nor would the evaluation show where a floor on the scores cuts it off.
+        floored = any(node.op == "Max" for node in scores.steps)
+        return None if floored else next(filter(None, ramps), None)
 
     def _refuse_weights(self, dense: Evaluate, sizes: Sizes, mask: Tensor) -> None:
         """`log(weight)` is a mask at 0 and 1 too, but such a model is meant for other values."""
@@ -202,6 +204,9 @@ class TermReader:
         read = {t.name for n in cone if n.op not in SHAPE_READERS for t in variables(n.inputs)}
         leaves = [t for t in free_inputs(cone) if t.name in read - given]
         masks = [t for t in leaves if is_mask(t) and (producer(t) or t.name in self._mask_inputs)]
+        inputs = {name for tensor in leaves for name in self._sources[tensor.name]}
+        if len(masks) == len(leaves) > len(inputs) == 1:
+            raise Declined(f"its bias or mask reads {min(inputs)!r} in more than one way")
         if len(leaves) > 1 or len(masks) < len(leaves):
             found = ", ".join(f"{tensor.name!r} {tensor.shape}" for tensor in leaves[:3])
             raise Declined(f"the scores depend on {found}, not on one [batch, length] mask")

@@ -132,6 +132,22 @@ def weakly_masked_alibi(model, scores, mask):
     return scores + 60 * alibi(model, scores) + (1.0 - keys(mask)) * -10000.0
 
 
+def assigned_mask(model, scores, mask):
+    """A causal mask that is assigned to a slice of itself, as in version 4 of transformers."""
+    length = mask.shape[1]
+    term = torch.full((length, length), -1e30).triu(1).expand(mask.shape[0], 1, -1, -1).clone()
+    term[:, :, :, :length] = term[:, :, :, :length].masked_fill(keys(mask) == 0, -1e30)
+    return scores + term
+
+
+def floored_ramp(model, scores, mask):
+    return hide_future(model, (scores - 500 * ramp(scores, 0)).max(torch.tensor(-1e4)), mask)
+
+
+def mask_read_twice(model, scores, mask):
+    return hide_padding(model, scores + (1.0 - keys(mask)) * -10000.0, mask)
+
+
 VARIANTS = {
     "window": (within(lambda d: d.abs() < 5), "window 4 back and 4 ahead"),
     "lopsided window": (within(lambda d: (d > -300) & (d < 2)), "window 299 back and 1 ahead"),
@@ -183,6 +199,8 @@ NEAR_MISSES = {
     "alibi that levels off": (dict(scores=with_bias(lambda m, s: alibi(m, s).clamp(-99))), NO_BIAS),
     "alibi that outweighs the mask": (dict(scores=weakly_masked_alibi), "mask is too weak"),
     "ramp both ways": (dict(scores=with_bias(lambda _, s: ramp(s, 0))), "ALiBi only if causal"),
+    "ramp with a floor": (dict(scores=floored_ramp), NO_BIAS),
+    "mask read twice": (dict(scores=mask_read_twice), "reads 'attention_mask' in more than one"),
     "ramp twice": (dict(scores=ramp_twice), NO_BIAS),
     "ramp by length": (dict(scores=ramp_by_length), "computes with the padded length"),
     "length from the last position": (dict(scores=past_300(lambda p: p.max())), ALONG),
@@ -228,6 +246,11 @@ def test_a_near_miss_is_left_alone(name, tmp_path):
 def test_a_window_of_any_width_is_seen(width, limit, note, tmp_path):
     path = export(Toy(within(lambda d: d.abs() < width)), tmp_path / "model.onnx")
     assert note in notes_of(rewritten(path, max_seq_len=limit).config)
+
+
+def test_a_mask_that_is_assigned_in_place_fuses_at_any_length(tmp_path):
+    notes = checked_notes(Toy(assigned_mask), tmp_path, max_seq_len=32768)
+    assert "fused 2 of 2 (no bias, key mask, causal)" in notes and "padding: removed" in notes
 
 
 def test_a_window_wider_than_the_limit_is_no_window(tmp_path):
