@@ -1,5 +1,6 @@
 """The jobs of each part. Parts that name the same job share one run of it."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from .harness.ceilings import ceilings
@@ -106,7 +107,7 @@ def jobs_by_part(tiny: bool) -> dict[str, list[Job]]:
             _served(base),
             hardware,
         ],
-        "embedders": embedder_jobs(tiny),
+        **embedder_parts(tiny),
         "ranker": ranker_jobs(tiny),
         "tensorrt": [
             *_timed(on_tensorrt),
@@ -136,22 +137,30 @@ def jobs_by_part(tiny: bool) -> dict[str, list[Job]]:
     }
 
 
-def embedder_jobs(tiny: bool) -> list[Job]:
-    names = ("qwen3-0.6b", "modernbert-base", "deberta-base")
+def embedder_parts(tiny: bool) -> dict[str, list[Job]]:
     workloads = (*WORKLOADS[:3], Workload(2, 8192))
     if tiny:
-        names = [f"{name.partition('-')[0]}-tiny" for name in names]
-        workloads = (*TINY_WORKLOADS[:1], Workload(2, 80), Workload(4, 24, True))
-    # Every timed output is compared with Hugging Face's, so the builds skip their own check.
-    *rotary, deberta = (Build(name, workloads, check=False) for name in names)
-    deberta = replace(deberta, workloads=workloads[2:3])
-    baselines = [
-        Job(f"{build.model} packed {w.name}", packed_baseline, (build.model, w))
-        for build in rotary
-        for w in workloads
-    ]
-    timed = [job for build in (*rotary, deberta) for job in _timed(build)]
-    return [*timed, *_compiled(deberta), *baselines]
+        workloads = (TINY_WORKLOADS[0], Workload(2, 80), TINY_WORKLOADS[1])
+
+    def build(name: str, own: Sequence[Workload]) -> Build:
+        # Every timed output is compared with Hugging Face's, so the build skips its own check.
+        return Build(f"{name.partition('-')[0]}-tiny" if tiny else name, own, check=False)
+
+    def beside_baseline(build: Build) -> list[Job]:
+        name, own = build.model, build.workloads
+        peers = [Job(f"{name} packed {w.name}", packed_baseline, (name, w)) for w in own]
+        return [*_timed(build), *peers]
+
+    deberta = build("deberta-base", workloads[2:3])
+    return {
+        "embedders": [
+            *beside_baseline(build("qwen3-0.6b", workloads)),
+            *beside_baseline(build("modernbert-base", workloads)),
+            *_timed(deberta),
+            *_compiled(deberta),
+        ],
+        "bert": beside_baseline(build("bert-base", workloads[:3])),
+    }
 
 
 JOINED = (

@@ -98,8 +98,8 @@ def test_parts_run_at_toy_sizes_and_fill_the_page(tmp_path):
             assert row["agrees"], row
     assert [row["error_from_run"] for row in results["encoder"].where(stage="serve")] == [0] * 3
     assert "| 4 x 24 skewed | 46% |" in pages.page_with_tables(PAGES, results)
-    chart.draw_chart(results, tmp_path / "chart.svg")
-    assert "Hardware floor" in (tmp_path / "chart.svg").read_text()
+    chart.draw_chart(pages.read_parts(command.RESULTS), tmp_path / "chart.svg")
+    assert "Qwen3-0.6B, 2 x 8192" in (tmp_path / "chart.svg").read_text()
 
 
 def test_a_wrong_output_is_noticed(tmp_path):

@@ -10,6 +10,7 @@ import torch
 _MODULES = (
     "transformers.models.t5.modeling_t5",
     "transformers.models.mpnet.modeling_mpnet",
+    "transformers.models.bert.modeling_bert",
     "transformers.models.modernbert.modeling_modernbert",
     "transformers.models.qwen3.modeling_qwen3",
     "transformers.models.deberta_v2.modeling_deberta_v2",

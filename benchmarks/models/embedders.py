@@ -1,4 +1,4 @@
-"""Hugging Face's ModernBERT, Qwen3 and DeBERTa-v3, mean-pooled."""
+"""Hugging Face's BERT, ModernBERT, Qwen3 and DeBERTa-v3, mean-pooled."""
 
 from typing import Any
 
@@ -15,6 +15,7 @@ _DEBERTA = {
 }
 # The class of each family, and what its released checkpoints set besides their sizes.
 FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
+    "bert": ("BertModel", {}),
     "modernbert": ("ModernBertModel", {f"{t}_token_id": 1 for t in ("bos", "eos", "cls", "sep")}),
     "qwen3": ("Qwen3Model", {"head_dim": 128, "rope_theta": 1e6, "use_cache": False}),
     "deberta": ("DebertaV2Model", _DEBERTA),

@@ -1,50 +1,37 @@
-"""The chart of the Flan-T5-base-size encoder that the README shows."""
+"""The README's chart: four text models, each beside its strongest peer."""
 
 from pathlib import Path
 
 import matplotlib
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ..harness.results import Results
-from ..models.encoders import WORKLOADS
-from .cells import Parts, floor_us, median_us
-from .models import TORCH_ENGINE
+from .cells import Parts
+from .contests import HEADLINE, Contest, contests
 
-# Label, part, contender and colour.
-_BARS = (
-    ("torch.compile + CUDA graph, bf16", "encoder", "torch.compile", "#8c959f"),
-    ("TensorRT on the stock file, fp16", "tensorrt", "stock tensorrt", "#8c959f"),
-    ("Serrate, TensorRT backend, fp16", "tensorrt", "serrate tensorrt fp16", "#54aeff"),
-    ("Serrate, torch backend, bf16", "encoder", TORCH_ENGINE, "#0550ae"),
-    ("Hardware floor", "encoder", None, "#d0d7de"),
-)
+_WORKLOADS = 4
 
 
 def draw_chart(parts: Parts, path: Path) -> None:
-    figure = Figure(figsize=(10, 2.6), layout="constrained")
-    panels = figure.subplots(1, len(WORKLOADS), sharey=True, squeeze=False)[0]
-    machine = parts.get("tensorrt", Results({}, [])).machine
-    rtx = any("rtx" in package for package in machine.get("versions", ()))
-    for axes, workload in zip(panels, WORKLOADS, strict=True):
-        for label, part, contender, colour in _BARS:
-            results = parts.get(part, Results({}, []))
-            time = (
-                floor_us(results, "t5-base", workload)
-                if contender is None
-                else median_us(results, workload.name, contender)
-            )
-            name = label.replace("TensorRT", "TensorRT-RTX") if rtx else label
-            bars = axes.barh(name, (time or 0) / 1e3, color=colour)
-            text = "n/a" if time is None else f"{time / 1e3:.{2 if time < 1e4 else 1}f}"
-            axes.bar_label(bars, [text], padding=3)
-        axes.set_title(workload.name, loc="left", fontsize=11)
-        axes.margins(x=0.25)
-        axes.set_xticks([])
-        axes.tick_params(length=0)
-        axes.spines[["top", "right", "bottom"]].set_visible(False)
-    panels[0].invert_yaxis()
+    figure = Figure(figsize=(11, 4.2), layout="constrained")
+    grid = figure.subplots(len(HEADLINE), _WORKLOADS, squeeze=False)
+    for model, panels in zip(HEADLINE, grid, strict=True):
+        for axes in panels:
+            axes.set_axis_off()
+        for axes, contest in zip(panels, contests(parts, model), strict=False):
+            _draw_contest(axes, contest)
     gpu = parts["encoder"].machine["gpu"]
-    figure.suptitle(f"Encoder of Flan-T5-base size on {gpu}: milliseconds by batch x length")
-    # The same results give the same file.
-    with matplotlib.rc_context({"svg.hashsalt": "serrate"}):
+    figure.suptitle(f"Milliseconds on {gpu}, by model size and batch x length")
+    # The same results give the same file, and text stays text.
+    with matplotlib.rc_context({"svg.hashsalt": "serrate", "svg.fonttype": "none"}):
         figure.savefig(path, metadata={"Date": None, "Creator": None})
+
+
+def _draw_contest(axes: Axes, contest: Contest) -> None:
+    names = ("Serrate", contest.peer_name.strip("`"))
+    times = [row["median_us"] / 1e3 for row in (contest.ours, contest.peer)]
+    bars = axes.barh(names, times, color=("#0550ae", "#8c959f"))
+    labels = [f"{time:.3g}  {name}" for time, name in zip(times, names, strict=True)]
+    axes.bar_label(bars, labels, padding=3, fontsize=9)
+    axes.set_title(f"{contest.model}, {contest.workload}", loc="left", fontsize=10)
+    axes.set_xlim(0, 2.2 * max(times))

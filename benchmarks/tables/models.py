@@ -13,8 +13,8 @@ from .cells import (
     quotient,
     workloads_in,
 )
+from .contests import TORCH_ENGINE
 
-TORCH_ENGINE = "serrate torch bf16"
 _MODELS = {"t5-base": "Flan-T5-base", "mpnet-base": "MPNet-base", "t5-xxl": "T5-XXL"}
 
 
@@ -35,15 +35,6 @@ def _encoder(parts: Parts) -> Lines:
             quotient(compiled, ours),
             *(error_of(fastest(results, name, each)) for each in (TORCH_ENGINE, "eager")),
         ]
-
-
-def _headline(parts: Parts) -> Lines:
-    yield ["Batch x length", "`torch.compile` + CUDA graphs", "Serrate", "Speed-up", "Floor"]
-    results = parts["encoder"]
-    for workload in WORKLOADS:
-        peer, ours = (median_us(results, workload.name, c) for c in ("torch.compile", TORCH_ENGINE))
-        speed, floor = quotient(peer, ours, digits=1), floor_us(results, "t5-base", workload)
-        yield [workload.name, number(peer), number(ours), speed, number(floor)]
 
 
 def _tensorrt(parts: Parts) -> Lines:
@@ -161,7 +152,6 @@ def _cpu(parts: Parts) -> Lines:
 
 
 MODEL_TABLES = {
-    "headline": _headline,
     "encoder": _encoder,
     "tensorrt": _tensorrt,
     "served": _served,

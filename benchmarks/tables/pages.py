@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ..harness.results import Results, is_wrong
 from .cells import Lines, Parts, error_of
+from .contests import CONTEST_TABLES
 from .models import MODEL_TABLES
 from .ops import OP_TABLES
 from .server import SERVER_TABLES
@@ -47,6 +48,7 @@ def _problems(parts: Parts) -> Lines:
 
 
 TABLES = {
+    **CONTEST_TABLES,
     **MODEL_TABLES,
     **OP_TABLES,
     **SERVER_TABLES,

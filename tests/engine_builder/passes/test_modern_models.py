@@ -155,3 +155,38 @@ def test_tensorrt_compiles_all_but_the_attention(kind, tmp_path):
     path = build_engine(modern_onnx(kind), tmp_path / "engine", **options)
     (note,) = (note for note in read_config(path).notes if note.startswith("tensorrt"))
     assert note.endswith("built 3 plans, with 2 plugin calls between plans")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("kind", "backend"),
+    [
+        *((kind, "torch") for kind in LAYERS),
+        *(pytest.param(k, "tensorrt", marks=needs_rtx) for k in ("qwen3", "modernbert", "deberta")),
+    ],
+)
+def test_on_a_gpu_in_fp32_and_at_8192_tokens_in_bf16(kind, backend, tmp_path):
+    model, longest = modern_model(kind), 2048 if kind == "mpt" else 8192
+    options = dict(backend=backend, no_check=True, max_batch_size=8)
+    exact = build_engine(modern_onnx(kind), tmp_path / "fp32", max_seq_len=128, **options)
+    with load_engine(exact) as engine:
+        for length in (1, 32, 70):
+            assert_as_hugging_face(engine, model, padded_batch(length))
+    if backend == "tensorrt":
+        return
+    options |= dict(precision="bf16", max_seq_len=longest, max_num_tokens=longest)
+    ids = padded_batch(longest)["input_ids"][:1].cuda()
+    batch, encoder = (
+        {"input_ids": ids, "attention_mask": torch.ones_like(ids)},
+        Encoder(model).cuda(),
+    )
+    with load_engine(build_engine(modern_onnx(kind), tmp_path / "bf16", **options)) as engine:
+        (found,) = engine.run(batch).values()
+    with torch.no_grad():
+        expected = encoder(**batch)
+        # As in a checkpoint, rotary frequencies stay in fp32.
+        for weight in encoder.parameters():
+            weight.data = weight.data.bfloat16()
+        ratio = (found - expected).norm() / (encoder(**batch) - expected).norm()
+    print(f"{kind}: {ratio:.2f} of eager PyTorch's error in bf16")
+    assert ratio < 2
