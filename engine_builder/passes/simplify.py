@@ -71,6 +71,8 @@ def simplify(graph: Graph) -> dict[str, int]:
         elements = inference.elements(result) if result.dtype in (INT64, BOOL) else None
         if _is_no_op(node):
             redirect(result, node.inputs[0])
+        elif (whole := _joined_with_nothing(node)) is not None:
+            redirect(result, whole)
         elif is_overflow_guard(node, graph):
             redirect(result, node.inputs[2])
         elif elements is not None and is_static(elements):
@@ -128,6 +130,14 @@ def _is_no_op(node: Node) -> bool:
     if node.op in ("Reshape", "Expand"):
         return source.shape is not None and list(source.shape) == result.shape
     return node.op == "Identity" or (source.dtype is not None and source.dtype == result.dtype)
+
+
+def _joined_with_nothing(node: Node) -> Tensor | None:
+    """The one operand of a Concat that is not empty, as when keys join an empty cache."""
+    if node.op != "Concat" or node.domain:
+        return None
+    filled = [tensor for tensor in node.inputs if 0 not in (tensor.shape or ())]
+    return filled[0] if len(filled) == 1 else None
 
 
 def _fold(node: Node, graph: Graph, editor: Editor) -> bool:

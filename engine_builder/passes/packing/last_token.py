@@ -28,7 +28,7 @@ def reads_last_token(
 
 class _Reader:
     def __init__(self, graph: Graph, layout: TokenLayout, mask: str) -> None:
-        self._layout, self._mask, self._bounds = layout, mask, Bounds(graph, {mask})
+        self._layout, self._mask, self._bounds = layout, mask, Bounds(graph, [])
 
     def place(self, node: Node) -> Tensor | None:
         """The one position that the lookup reads in each row, as it was computed."""
@@ -63,7 +63,7 @@ class _Reader:
         if node.op in ("Clip", "Max"):
             at_zero = values == [0] and bool(rest[0].name)
             return at_zero and source is not None and self.is_count_less_one(source)
-        total = source and producer(source, "ReduceSum")
+        total = producer(source, "ReduceSum") if source else None
         if not total or values != [1 if node.op == "Sub" else -1]:
             return False
         return axes_of(total) == [1] and self._is_mask(total.inputs[0])

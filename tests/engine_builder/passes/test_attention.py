@@ -217,6 +217,22 @@ def test_a_window_wider_than_the_limit_is_no_window(tmp_path):
     assert "fused 2 of 2 (no bias, key mask)" in notes
 
 
+class Folded(Toy):
+    """Its matmuls have the heads folded into the batch."""
+
+    def encode(self, hidden, mask):
+        q, k, v = (tensor.flatten(0, 1) for tensor in self.operands(0, hidden))
+        batch, length, _ = hidden.shape
+        scores = torch.bmm(q, k.transpose(1, 2)).view(batch, -1, length, length)
+        weights = hide_padding(self, scores, mask).flatten(0, 1).softmax(-1)
+        return torch.bmm(weights, v).view(batch, 2, length, 8).transpose(1, 2).flatten(2)
+
+
+def test_heads_that_are_folded_into_the_batch_fuse(tmp_path):
+    notes = checked_notes(Folded(), tmp_path)
+    assert "fused 1 of 1 (no bias, key mask)" in notes and "padding: removed" in notes
+
+
 class WithWeights(Toy):
     def forward(self, input_ids, attention_mask):
         seen = []

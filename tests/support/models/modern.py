@@ -66,7 +66,6 @@ def modern_model(kind, attn_implementation="eager", **overrides):
     if kind == "t5gemma":
         fields = dict(encoder=fields, is_encoder_decoder=False, vocab_size=VOCABULARY)
     config = model_class.config_class(**fields, attn_implementation=attn_implementation)
-    config.use_cache = False
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         model = model_class(config).eval()
