@@ -42,9 +42,10 @@ def load_engine(path: str | PathLike[str], device: str | torch.device | None = N
     for_gpu = "cuda" in backend.devices and config.check.device != device_name(torch.device("cpu"))
     if for_gpu and device is None and chosen.type == "cpu":
         logger.warning(
-            "%r was built for a GPU but PyTorch finds none, so it runs on the CPU; check the "
-            "driver and CUDA_VISIBLE_DEVICES, or ask for the device cpu",
+            "%r %s a GPU but PyTorch finds none, so it runs on the CPU; check the driver and "
+            "CUDA_VISIBLE_DEVICES, or ask for the device cpu",
             str(path),
+            "was built for" if config.check.device else "could use",
         )
     try:
         with ExitStack() as stack:
