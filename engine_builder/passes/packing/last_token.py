@@ -6,7 +6,7 @@ hidden[arange(batch), (arange(length) * mask).argmax(1)]    with any padding
 
 from ...analysis.merging.bounds import Bounds
 from ...analysis.merging.follow import counts_from_zero
-from ...format.config import Padding, ValueRule
+from ...format.config import Padding
 from ...format.dims import Dim
 from ...format.dtypes import FP32, INT32, INT64
 from ...graph.ir import Graph, Node, Tensor
@@ -28,11 +28,7 @@ def reads_last_token(
 
 class _Reader:
     def __init__(self, graph: Graph, layout: TokenLayout, mask: str) -> None:
-        self._layout, self._mask, self._bounds = (
-            layout,
-            mask,
-            Bounds(graph, [ValueRule(mask, "mask")]),
-        )
+        self._layout, self._mask, self._bounds = layout, mask, Bounds(graph, [])
 
     def place(self, node: Node) -> Tensor | None:
         """The one position that the lookup reads in each row, as it was computed."""
@@ -67,7 +63,7 @@ class _Reader:
         if node.op in ("Clip", "Max"):
             at_zero = values == [0] and bool(rest[0].name)
             return at_zero and source is not None and self.is_count_less_one(source)
-        total = source and producer(source, "ReduceSum")
+        total = producer(source, "ReduceSum") if source else None
         if not total or values != [1 if node.op == "Sub" else -1]:
             return False
         return axes_of(total) == [1] and self._is_mask(total.inputs[0])
