@@ -17,7 +17,7 @@ from .edit import graph_from_nodes, widen
 from .files import model_from_graph
 from .ir import Graph, Node, Tensor
 from .onnxruntime_guards import divided_by_zero, fitted_to_runtime, guard_divisions
-from .walk import ancestors, contents, describe, free_inputs, names
+from .walk import ancestors, contents, describe, free_inputs, is_constant, names
 from .watch import Overrun, call_watched, is_watched
 
 _ort: Any = onnxruntime
@@ -122,7 +122,12 @@ class Probe:
     def __init__(self, graph: Graph, outputs: Sequence[Tensor], given: Iterable[Tensor]) -> None:
         cut = set(names(given))
         self.nodes = ancestors(outputs, lambda tensor: tensor.name in cut)
-        self._session = Session(self.nodes, outputs, graph)
+        part = graph_from_nodes(self.nodes, [], outputs, graph)
+        for tensor in (tensor for node in part.nodes for tensor in node.inputs):
+            # A constant may be given other values too.
+            if tensor.name in cut and is_constant(tensor):
+                tensor.to_variable(tensor.dtype, tensor.shape)
+        self._session = Session(part.nodes, part.outputs, graph)
 
     def __call__(
         self, sizes: Mapping[str, int], values: Mapping[str, np.ndarray]

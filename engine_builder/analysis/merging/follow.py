@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
+import numpy as np
 import sympy
 
 from ...format.dims import Dim, from_values, plain, symbol, symbols_in
@@ -13,7 +14,16 @@ from ...format.markers import RUNTIME_DOMAIN
 from ...graph.control_flow import is_control
 from ...graph.ir import Graph, Node, Tensor
 from ...graph.plugin_nodes import op_of, size_positions
-from ...graph.walk import RANDOM, RESHAPES, SHAPE_READERS, describe, origin, present, producer
+from ...graph.walk import (
+    RANDOM,
+    RESHAPES,
+    SHAPE_READERS,
+    describe,
+    is_constant,
+    origin,
+    present,
+    producer,
+)
 from .bounds import Bounds
 from .operators import SHAPE_INPUTS
 
@@ -179,6 +189,10 @@ def is_reshape(node: Node) -> bool:
 
 def counts_from_zero(tensor: Tensor, bounds: Bounds) -> Dim | None:
     """How many numbers it holds, if they are 0, 1, 2 and so on, in that order."""
+    if is_constant(tensor):
+        # A fixed size has its Range folded.
+        count = tensor.values.size
+        return count if np.array_equal(tensor.values.reshape(-1), np.arange(count)) else None
     steps = producer(origin(tensor), "Range")
     if steps is None or [bounds.value(steps.inputs[index]) for index in (0, 2)] != [0, 1]:
         return None

@@ -104,6 +104,19 @@ def test_another_rule_for_debertas_tables_is_declined(tmp_path, monkeypatch):
     assert "position tables are not indexed by DeBERTa's bucket rule" in notes
 
 
+@pytest.mark.parametrize(("rows", "axes"), [(1, {1: "length"}), (2, {1: "length"}), (2, {})])
+def test_sizes_may_be_fixed(rows, axes, tmp_path):
+    """The exporter then folds the rows' numbers, and the ramp, into constants."""
+    model = modern_model("mpt", n_layers=1)
+    batch = {name: values[2 : 2 + rows] for name, values in padded_batch().items()}
+    options = dict(inputs=batch, dynamic=False, dynamic_axes=dict.fromkeys(batch, axes))
+    path = export(Encoder(model), tmp_path / "model.onnx", **options)
+    with engine_of(path, tmp_path, "torch") as engine:
+        notes = notes_of(engine.config)
+        assert "fused 1 of 1 (ALiBi, key mask, causal)" in notes and "padding: removed" in notes
+        assert_as_hugging_face(engine, model, batch)
+
+
 def test_a_stored_ramp_caps_the_length():
     assert rewritten(modern_onnx("mpt")).config.limits.dims["length"].max == 2048
     with pytest.raises(BuildError, match=r"asked to reach 2049 .* ends at 2048"):
