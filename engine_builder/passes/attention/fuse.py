@@ -24,6 +24,7 @@ from ..packing.keyless import Keyless
 from ..packing.tokens_first import move_tokens_first
 from ..reshapes import collapse_layouts
 from .disentangled import Product, ProductReader
+from .einsums import einsums_to_matmuls
 from .key_heads import share_key_heads
 from .skeleton import (
     Scores,
@@ -76,6 +77,7 @@ def fuse_attention(
 ) -> Fusion:
     """With `may_pad_right`, a layer may count on rows that are padded on the right."""
     hoist_mask_tests(graph)
+    einsums_to_matmuls(graph)
     matches, declined = _match_layers(graph, limits)
     refused, needs_right = {}, False
     if kinds := {match.variant.keyless for match in matches} - {"none"}:
