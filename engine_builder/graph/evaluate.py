@@ -126,7 +126,7 @@ class Probe:
         for tensor in (tensor for node in part.nodes for tensor in node.inputs):
             # A constant may be given other values too.
             if tensor.name in cut and is_constant(tensor):
-                tensor.to_variable(tensor.dtype, tensor.shape)
+                tensor.to_variable(tensor.dtype, tensor.shape)  # pyright: ignore
         self._session = Session(part.nodes, part.outputs, graph)
 
     def __call__(
