@@ -279,10 +279,12 @@ def _candidates(
             visible = ahead[(added > _floor(slopes, positions[-1])).any(0)]
             if not visible.size or visible.min() > 0 or visible.max() < 0:
                 continue
-            left, right = (
-                -1 if n == positions[-1] else int(n) for n in (-visible.min(), visible.max())
+            # A window that reaches across the longest row is none.
+            reaches = (int(-visible.min()), int(visible.max()))
+            left, right = (-1 if keys == positions[-1] else keys for keys in reaches)
+            variant = AttentionVariant(
+                bias, causal=right == 0, window_left=left, window_right=right or -1, slopes=slopes
             )
-            variant = AttentionVariant(bias, None, right == 0, left, right or -1, slopes)
             if not masks:
                 yield variant
             for hides_queries in (False, True) if masks else ():

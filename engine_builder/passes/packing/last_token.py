@@ -39,16 +39,15 @@ class _Reader:
         pairs = []
         if node.op == "GatherND" and lead == 2 and not node.attrs.get("batch_dims"):
             joined = producer(indices, "Concat")
-            if (
-                joined
-                and len(joined.inputs) == 2 == indices.shape[-1] != joined.inputs[0].shape[-1]
-            ):
+            widths = [t.shape and t.shape[-1] for t in (*joined.inputs, indices)] if joined else []
+            if joined and widths == [1, 1, 2]:
                 pairs = [joined.inputs]
         elif node.op == "Gather" and (lead, axis) == (1, 0):
             # The older exporter flattens the rows, and reads at `row * length + place`.
             for start, place in _either_order(producer(indices, "Add")):
                 for row, width in _either_order(producer(start, "Mul")):
-                    pairs += [(row, place)] * (self._bounds.value(width) == layout.length)
+                    if self._bounds.value(width) == layout.length:
+                        pairs.append([row, place])
         for row, place in pairs:
             if self._counts(self._by_row(row), layout.batch) and len(row.shape) == len(place.shape):
                 return self._by_row(place)

@@ -149,10 +149,8 @@ def _rewrite(
             tensor = node.inputs[position]
             if id(producer(tensor)) not in inside:
                 like = node.outputs[0] if node.op in ELEMENTWISE else tensor
-                lead = like.shape[: layout.leading(like)]
-                changes.append(
-                    (node, position, pack(tensor, lead, _rank_of(node, position, layout)))
-                )
+                lead, rank = like.shape[: layout.leading(like)], len(layout.features(like))
+                changes.append((node, position, pack(tensor, lead, rank)))
         if not node.domain:
             layout.drop_token_axes(node, editor)
     for node, position, tensor in changes:
@@ -172,9 +170,8 @@ def _rewrite(
 
 def _rank_of(node: Node, position: int, layout: TokenLayout) -> int:
     """How many axes a token-wise node's input has after its tokens, once it is broadcast."""
-    return len(
-        layout.features(node.outputs[0] if node.op in ELEMENTWISE else node.inputs[position])
-    )
+    like = node.outputs[0] if node.op in ELEMENTWISE else node.inputs[position]
+    return len(layout.features(like))
 
 
 def _rotary_tables(graph: Graph, one_row: TokenLayout) -> set[str]:
