@@ -123,6 +123,23 @@ def _parser() -> argparse.ArgumentParser:
         action="store_true",
         help="run every request alone; one that is too large for a run is still cut",
     )
+    add(
+        "--auto-truncate",
+        action="store_true",
+        help='cut a text that is too long, unless its request has "truncate": false',
+    )
+    add(
+        "--default-prompt-name",
+        metavar="NAME",
+        help="the prompt for requests that name none, in each model that has it "
+        "(default: the model's own default)",
+    )
+    add(
+        "--sigmoid-scores",
+        action="store_true",
+        help="give every reranker's scores from 0 to 1, as Cohere and TEI do, unless a request "
+        'has "raw_scores": true',
+    )
     return parser
 
 

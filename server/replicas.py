@@ -18,8 +18,8 @@ from .core.settings import Settings
 from .http.app import create_app
 from .http.connection import DISCONNECTED
 
-_SWITCHES = ("allow_token_arrays", "no_merging")
-_FLAGS = ("device", "max_body_size", "max_queue_size", "timeout", *_SWITCHES)
+_SWITCHES = ("allow_token_arrays", "no_merging", "auto_truncate", "sigmoid_scores")
+_VALUES = ("device", "max_body_size", "max_queue_size", "timeout", "default_prompt_name")
 _NO_RELOAD = "a reload would reach only one replica; deploy the application again with Ray Serve"
 
 
@@ -49,12 +49,12 @@ def build(args: Mapping[str, Any]) -> serve.Application:
 
 
 def _flags(args: Mapping[str, Any]) -> list[str]:
-    known = ("engines", "replicas", *_FLAGS)
+    known = ("engines", "replicas", *_VALUES, *_SWITCHES)
     if unknown := sorted(args.keys() - set(known)):
         raise ServeError(f"{unknown[0]!r} is not an argument; the arguments are {', '.join(known)}")
     if not (engines := args.get("engines")):
         raise ServeError("there is no engine to serve; give engines=FOLDER")
-    flags = [f"--{name}={args[name]}" for name in _FLAGS if name in args and name not in _SWITCHES]
+    flags = [f"--{name}={args[name]}" for name in _VALUES if name in args]
     for name in _SWITCHES:
         if (value := str(args.get(name, False)).lower()) not in ("true", "false"):
             raise ServeError(f"{name} is {value!r} but must be true or false")

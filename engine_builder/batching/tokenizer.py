@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 
@@ -24,6 +24,34 @@ class Row(NamedTuple):
     types: np.ndarray | int = 0
     # How many of the first tokens are a prompt that the pooling leaves out.
     unpooled: int = 0
+
+
+class Cut(NamedTuple):
+    """How a request wants texts cut. What it leaves out is the model's own."""
+
+    side: Literal["left", "right"] | None = None
+    # A limit on a row, with its special tokens. It counts only if it is below the model's.
+    tokens: int | None = None
+    # A limit on each text before it is paired. It cuts even where a long row would be refused.
+    text_tokens: int | None = None
+
+
+class Tokens(NamedTuple):
+    """A text's tokens, and where each comes from."""
+
+    # The text after its prompt, in UTF-8.
+    text: bytes
+    # For each token: its id, its first byte and its end. An added token has -1 for both.
+    table: np.ndarray
+    # The spelling of each special token that was added, by id.
+    added: dict[int, str]
+
+
+class TooLongError(InputError):
+    """A text is past the model's limit, and may not be cut."""
+
+
+_MODELS_CUT = Cut()
 
 
 class TextTokenizer:
@@ -48,6 +76,10 @@ class TextTokenizer:
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()
         self.vocabulary_size: int = self._tokenizer.get_vocab_size()
+        self.max_characters = CHARACTERS_PER_TOKEN * self.text.max_length
+        limits = self._layout.limits
+        self.max_run_rows = min(limits.dims[dim].max for dim in self._layout.sequences)
+        self.max_run_tokens = limits.max_num_tokens or self.max_run_rows * self.text.max_length
 
     def rows(
         self,
@@ -56,35 +88,68 @@ class TextTokenizer:
         prompt_name: str | None = None,
         truncate: bool = False,
         first_index: int = 0,
+        cut: Cut = _MODELS_CUT,
     ) -> list[Row]:
         """A row for each text, paired with `query` if there is one. Raises `InputError`."""
-        name = self.text.default_prompt if prompt_name is None else prompt_name
-        if name is not None and name not in self.text.prompts:
-            known = ", ".join(map(repr, self.text.prompts)) or "none"
-            raise InputError(f"there is no prompt {name[:100]!r}; the model's prompts are {known}")
-        prompt, unpooled = self.text.prompts.get(name or "", ""), self.text.unpooled_tokens
+        prompt, unpooled = self._prompt(prompt_name)
+        side, limit = cut.side or self.text.cut_side, self.text.max_length
+        special = self._tokenizer.num_special_tokens_to_add(query is not None)
+        if cut.tokens is not None and cut.tokens <= special:
+            raise InputError(
+                f"a limit of {cut.tokens} tokens leaves no room beside the model's {special} "
+                f"special tokens; give at least {special + 1}"
+            )
+        room = max(min(cut.tokens or limit, limit) - special, 0)
         labels = [f"text {first_index + index}" for index in range(len(texts))]
         if query is None:
             texts = [prompt + text for text in texts]
         else:
-            query = self._readable(prompt + query, "the query", truncate)
-        texts = [self._readable(*each, truncate) for each in zip(texts, labels, strict=True)]
+            query = self._readable(prompt + query, "the query", truncate, side)
+        # A limit on a text that is past the model's cannot make it fit.
+        text_tokens = cut.text_tokens or limit + 1
+        may_cut = truncate or text_tokens <= limit
+        texts = [self._readable(*each, may_cut, side) for each in zip(texts, labels, strict=True)]
         encodings = self._encode(texts)
+        if text_tokens <= limit:
+            for encoding in encodings:
+                _cut(encoding, text_tokens, side)
         # Cutting changes an encoding, so each pair has its own copy of the query.
         groups = [encodings] if query is None else [self._encode([query] * len(texts)), encodings]
         return [
-            self._row(parts, label, truncate)._replace(unpooled=unpooled.get(name or "", 0))
+            self._row(parts, label, truncate, room, side)._replace(unpooled=unpooled)
             for label, *parts in zip(labels, *groups, strict=True)
         ]
+
+    def split(self, text: str, prompt_name: str | None, add_special: bool, index: int) -> Tokens:
+        """All of a text's tokens, even past the model's limit. Raises `InputError`."""
+        prompt, _ = self._prompt(prompt_name)
+        if (length := len(prompt) + len(text)) > self.max_characters:
+            raise InputError(
+                f"text {index} has {length} characters but at most {self.max_characters} are "
+                "read; send it in parts"
+            )
+        # Unlike `encode`, this lets other threads run.
+        (found,) = self._tokenizer.encode_batch([prompt + text], add_special_tokens=add_special)
+        encoded, ids = (prompt + text).encode(), found.ids
+        # The library counts characters. Each begins at a byte that is not 10xxxxxx.
+        starts = np.flatnonzero(np.frombuffer(encoded + b"\0", np.uint8) >> 6 != 2)
+        table = np.empty((len(ids), 3), np.int32)
+        table[:, 0], table[:, 1:] = ids, starts[np.array(found.offsets, np.intp).reshape(-1, 2)]
+        added = np.flatnonzero(found.special_tokens_mask).tolist()
+        table[added, 1:] = -1
+        spellings = {ids[i]: self._tokenizer.id_to_token(ids[i]) or "" for i in added}
+        return Tokens(encoded, table, spellings)
+
+    def decode(self, ids: list[int], skip_special: bool) -> str:
+        return self._tokenizer.decode_batch([ids], skip_special_tokens=skip_special)[0]
 
     def runs(self, rows: Sequence[Row]) -> Iterator[tuple[list[int], dict[str, np.ndarray]]]:
         """The rows by length, in groups that fit in a run: their indices, and the inputs."""
         layout, group, tokens = self._layout, [], 0
-        most_rows = min(layout.limits.dims[dim].max for dim in layout.sequences)
         for index in sorted(range(len(rows)), key=lambda index: len(rows[index].ids)):
             length = len(rows[index].ids)
             fits = layout.tokens_fit(tokens + length, (len(group) + 1) * length)
-            if group and (len(group) == most_rows or not fits):
+            if group and (len(group) == self.max_run_rows or not fits):
                 yield group, self._inputs([rows[each] for each in group])
                 group, tokens = [], 0
             group.append(index)
@@ -95,36 +160,40 @@ class TextTokenizer:
     def _encode(self, texts: list[str]) -> list["Encoding"]:
         return self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
 
-    def _readable(self, text: str, label: str, truncate: bool) -> str:
-        most = CHARACTERS_PER_TOKEN * self.text.max_length
+    def _prompt(self, asked: str | None) -> tuple[str, int]:
+        """The prompt, and how many first tokens the pooling then leaves out."""
+        name = self.text.default_prompt if asked is None else asked
+        if name is not None and name not in self.text.prompts:
+            known = ", ".join(map(repr, self.text.prompts)) or "none"
+            raise InputError(f"there is no prompt {name[:100]!r}; the model's prompts are {known}")
+        return self.text.prompts.get(name or "", ""), self.text.unpooled_tokens.get(name or "", 0)
+
+    def _readable(self, text: str, label: str, truncate: bool, side: str) -> str:
+        most = self.max_characters
         if len(text) > most and not truncate:
             raise self._too_long(f"{label} has {len(text)} characters, where {most} are read,")
-        return text[:most] if self.text.cut_side == "right" else text[-most:]
+        return text[:most] if side == "right" else text[-most:]
 
-    def _row(self, parts: list["Encoding"], label: str, truncate: bool) -> Row:
-        special = self._tokenizer.num_special_tokens_to_add(len(parts) == 2)
-        room, lengths = max(self.text.max_length - special, 0), [len(part) for part in parts]
-        if sum(lengths) > room and not truncate:
+    def _row(
+        self, parts: list["Encoding"], label: str, truncate: bool, room: int, side: str
+    ) -> Row:
+        length = sum(map(len, parts))
+        if length > room and not truncate:
+            special = self._tokenizer.num_special_tokens_to_add(len(parts) == 2)
             paired = " with the query" * (len(parts) == 2)
-            raise self._too_long(f"{label} has {sum(lengths) + special} tokens{paired}")
+            raise self._too_long(f"{label} has {length + special} tokens{paired}")
         # As in transformers, the longer of a pair gives way until each has half.
         *shorter, longer = sorted(parts, key=len)
         for part in shorter:
-            self._cut(part, room // 2 if sum(lengths) > room else room)
-        self._cut(longer, room - sum(map(len, shorter)))
+            _cut(part, room // 2 if length > room else room, side)
+        _cut(longer, room - sum(map(len, shorter)), side)
         whole = self._tokenizer.post_process(parts[0], parts[1] if shorter else None)
         if not len(whole):
             raise InputError(f"{label} has no tokens but this model needs at least 1; leave it out")
         return Row(np.array(whole.ids, np.int32), np.array(whole.type_ids, np.int8))
 
-    def _cut(self, part: "Encoding", length: int) -> None:
-        # A cut keeps what it removed, and a pair then makes every combination of those remains.
-        # The second cut replaces them with one token.
-        part.truncate(length + 1, direction=self.text.cut_side)
-        part.truncate(length, direction=self.text.cut_side)
-
-    def _too_long(self, what: str) -> InputError:
-        return InputError(
+    def _too_long(self, what: str) -> TooLongError:
+        return TooLongError(
             f"{what} but this model takes at most {self.text.max_length} tokens; shorten it, or "
             'send "truncate": true'
         )
@@ -138,3 +207,10 @@ class TextTokenizer:
             inputs[IDS][index, :end], inputs[TYPES][index, :end] = row.ids, row.types
             inputs[MASK][index, :end] = inputs[POOLED][index, row.unpooled : end] = 1
         return {name: inputs[name] for name in self._layout.shapes}
+
+
+def _cut(part: "Encoding", length: int, side: str) -> None:
+    # A cut keeps what it removed, and a pair then makes every combination of those remains.
+    # The second cut replaces them with one token.
+    part.truncate(length + 1, direction=side)
+    part.truncate(length, direction=side)

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import logging
 import threading
 from collections.abc import Mapping
 from importlib import import_module
@@ -17,6 +18,8 @@ from .statistics import Metrics, Statistics
 
 if TYPE_CHECKING:
     from .service import ModelService
+
+logger = logging.getLogger("serrate")
 
 TEXT_TASKS = {"embed": "an embedding model", "rerank": "a cross-encoder"}
 
@@ -43,6 +46,7 @@ class Repository:
                 self.loaded[name] = self._load(name)
             except SerrateError as error:
                 raise ServeError(f"cannot serve {name!r}: {error}") from error
+        self._require_default_prompt()
 
     async def reload(self, name: str) -> None:
         """New requests go to the new engine, and those already admitted finish on the old one."""
@@ -119,7 +123,29 @@ class Repository:
         from .service import ModelService
 
         folder, statistics = self.folders[name], self.statistics[name]
-        return ModelService(name, folder, self.settings, statistics, self._on_device_lost)
+        service = ModelService(name, folder, self.settings, statistics, self._on_device_lost)
+        text = service.config.text
+        if text and text.task == "rerank" and not (text.sigmoid or self.settings.sigmoid_scores):
+            logger.warning(
+                "%r scores with logits, but clients of Cohere and TEI expect 0 to 1; for those, "
+                "give --sigmoid-scores",
+                name,
+            )
+        return service
+
+    def _require_default_prompt(self) -> None:
+        if (prompt := self.settings.default_prompt_name) is None:
+            return
+        texts = {name: s.config.text for name, s in self.loaded.items() if s.config.text}
+        known = sorted({each for text in texts.values() for each in text.prompts})
+        if prompt not in known:
+            raise ServeError(
+                f"--default-prompt-name is {prompt!r} but no model has that prompt; their prompts "
+                f"are {', '.join(map(repr, known)) or 'none'}"
+            )
+        for name, text in texts.items():
+            if prompt not in text.prompts:
+                logger.warning("%r has no prompt %r, so it keeps its own default", name, prompt)
 
     def _on_device_lost(self, fault: str) -> None:
         self.device_fault = self.device_fault or fault

@@ -12,3 +12,6 @@ class Settings:
     api_key: str | None = field(repr=False)
     allow_token_arrays: bool = False
     no_merging: bool = False
+    auto_truncate: bool = False
+    default_prompt_name: str | None = None
+    sigmoid_scores: bool = False

@@ -1,16 +1,17 @@
 """Embedding and reranking: texts are tokenized, and run through a model's service."""
 
 import asyncio
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ...engine_builder.batching.tokenizer import CHARACTERS_PER_TOKEN, Row, TextTokenizer
+from ...engine_builder.batching.tokenizer import Cut, Row, TextTokenizer, Tokens
 from ...engine_builder.errors import EngineError
 from ...engine_builder.format.markers import OUTPUTS
 from .errors import RequestError, quoted
 from .memory import Reservation
 from .offload import offload_if_slow
+from .settings import Settings
 
 if TYPE_CHECKING:
     from .service import ModelService
@@ -21,21 +22,54 @@ _CHUNK_TEXTS = 16
 _CHARACTER_COST = 2048
 # A token is stored as an int32 id and an int8 type.
 _TOKEN_BYTES = 5
+# A reply that lists tokens takes at least this much for each.
+_LISTED_TOKEN_BYTES = 48
+
+
+class TextOptions(NamedTuple):
+    """What a request asks for. What it leaves out comes from the server, and then the model."""
+
+    prompt_name: str | None = None
+    truncate: bool | None = None
+    cut: Cut = Cut()
 
 
 class TextTask:
     """One request's work on a model that has a tokenizer. `tokens` counts what it has read."""
 
     def __init__(
-        self, service: "ModelService", memory: Reservation, prompt_name: str | None, truncate: bool
+        self,
+        model: str,
+        service: "ModelService",
+        memory: Reservation,
+        settings: Settings,
+        options: TextOptions,
     ) -> None:
         assert service.tokenizer is not None
         self._service, self._tokenizer, self._memory = service, service.tokenizer, memory
-        self._prompt_name, self._truncate = prompt_name, truncate
-        self.tokens = 0
+        self._settings, self._options = settings, options
+        self._truncate = settings.auto_truncate if options.truncate is None else options.truncate
+        self._prompt_name = options.prompt_name
+        if (
+            options.prompt_name is None
+            and settings.default_prompt_name in self._tokenizer.text.prompts
+        ):
+            self._prompt_name = settings.default_prompt_name
+        self.model, self.tokens = model, 0
 
-    async def embed(self, items: list[Any], dimensions: int | None, allow_ids: bool) -> np.ndarray:
-        """One vector for each item. The items are all texts, or all lists of token ids."""
+    async def embed(
+        self, items: list[Any], dimensions: int | None = None, normalize: bool | None = None
+    ) -> np.ndarray:
+        """One vector for each item. The items are all texts, or all lists of token ids.
+
+        By default the vectors have length 1 only if the model's own do.
+        """
+        normalized = self._tokenizer.text.normalized
+        if normalized and normalize is False:
+            raise RequestError(
+                "'normalize' is false but this engine's last step normalises; leave the field "
+                "out, or build the model without its Normalize module"
+            )
         width = (self._service.config.outputs[0].shape or [None])[-1]
         if isinstance(width, int) and (dimensions or 0) > width:
             raise RequestError(
@@ -47,37 +81,71 @@ class TextTask:
             self._memory.check_reply(len(items) * (dimensions or width) * 4)
         if isinstance(items[0], str):
             rows = await self._tokenize(items, None)
-        elif not allow_ids:
+        elif not self._settings.allow_token_arrays:
             raise RequestError(
-                "'input' holds token ids, which mean nothing if another tokenizer made them; send "
-                "text, or start the server with --allow-token-arrays"
+                "the input holds token ids, which mean nothing if another tokenizer made them; "
+                "send text, or start the server with --allow-token-arrays"
             )
-        elif self._prompt_name is not None:
+        elif self._options.prompt_name is not None:
             raise RequestError("'prompt_name' applies only to text; put its ids in the array")
         else:
-            rows = await asyncio.to_thread(_rows_from_ids, self._tokenizer, items)
+            most = self._tokenizer.text.max_length
+            most = min(self._options.cut.tokens or most, most)
+            rows = await asyncio.to_thread(_rows_from_ids, self._tokenizer, items, 1, most)
             self.tokens = sum(map(len, items))
             self._memory.add(self.tokens * _TOKEN_BYTES)
         vectors = await self._run(rows)
-        if dimensions is not None and dimensions < vectors.shape[1]:
+        if shortened := dimensions is not None and dimensions < vectors.shape[1]:
             vectors = np.ascontiguousarray(vectors[:, :dimensions])
-            if self._tokenizer.text.normalized:
-                vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
+        if shortened if normalized else normalize:
+            vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
         return vectors
 
+    async def similarity(self, source: str, texts: list[str]) -> list[float]:
+        """The cosine of each text's embedding with that of `source`, which errors call text 0."""
+        vectors = await self.embed([source, *texts], normalize=True)
+        return np.einsum("td,d->t", vectors[1:], vectors[0]).tolist()
+
     async def rerank(self, query: str, texts: list[str], raw: bool) -> list[tuple[int, float]]:
-        """Each text's index and score, best first. `raw` leaves out the model's sigmoid."""
+        """Each text's index and score, best first. `raw` leaves out the sigmoid."""
         logits = (await self._run(await self._tokenize(texts, query)))[:, 0].astype(np.float64)
-        sigmoid = self._tokenizer.text.sigmoid and not raw
+        sigmoid = (self._tokenizer.text.sigmoid or self._settings.sigmoid_scores) and not raw
         scores = (np.exp(-np.logaddexp(0, -logits)) if sigmoid else logits).tolist()
         return [(index, scores[index]) for index in np.argsort(-logits, kind="stable").tolist()]
 
+    async def split(self, texts: list[str], add_special: bool) -> list[Tokens]:
+        """Each text's tokens. The model does not run."""
+        found, split = [], self._tokenizer.split
+        for index, text in enumerate(texts):
+            # The cost grows with the whole request, so many short texts cannot block the loop.
+            cost = (len(text) + 64 * len(texts)) * _CHARACTER_COST
+            tokens = await offload_if_slow(cost, split, text, self._prompt_name, add_special, index)
+            self._memory.add(len(tokens.text) + tokens.table.nbytes)
+            self.tokens += len(tokens.table)
+            self._memory.check_reply(self.tokens * _LISTED_TOKEN_BYTES)
+            found.append(tokens)
+        return found
+
+    async def decode(self, arrays: list[list[Any]], skip_special: bool) -> list[str]:
+        """The text of each list of token ids. The model does not run."""
+        texts, tokenizer = [], self._tokenizer
+        rows = await asyncio.to_thread(
+            _rows_from_ids, tokenizer, arrays, 0, tokenizer.max_characters
+        )
+        for row in rows:
+            cost = (len(row.ids) + 64 * len(rows)) * _CHARACTER_COST
+            texts.append(
+                await offload_if_slow(cost, tokenizer.decode, row.ids.tolist(), skip_special)
+            )
+            self._memory.add(4 * len(texts[-1]))
+        return texts
+
     async def _tokenize(self, texts: list[str], query: str | None) -> list[Row]:
-        rows, settings = [], self._tokenizer.text
+        rows, side = [], self._options.cut.side or self._tokenizer.text.cut_side
         if self._truncate:
             # The tokenizer reads no further, but would first copy the whole text.
-            most = CHARACTERS_PER_TOKEN * settings.max_length
-            kept = slice(most) if settings.cut_side == "right" else slice(-most, None)
+            most = self._tokenizer.max_characters
+            kept = slice(most) if side == "right" else slice(-most, None)
             texts, query = [text[kept] for text in texts], query and query[kept]
         for start in range(0, len(texts), _CHUNK_TEXTS):
             chunk = texts[start : start + _CHUNK_TEXTS]
@@ -86,7 +154,7 @@ class TextTask:
             cost = (characters + len(texts) * (len(query or "") + 16)) * _CHARACTER_COST
             # Putting the prompt in front copies a text, whose characters take up to 4 bytes.
             self._memory.add(4 * (characters if query is None else len(query)))
-            arguments = chunk, query, self._prompt_name, self._truncate, start
+            arguments = chunk, query, self._prompt_name, self._truncate, start, self._options.cut
             new_rows = await offload_if_slow(cost, self._tokenizer.rows, *arguments)
             self.tokens += (tokens := sum(len(row.ids) for row in new_rows))
             self._memory.resize(held + tokens * _TOKEN_BYTES)
@@ -110,12 +178,14 @@ class TextTask:
         return results
 
 
-def _rows_from_ids(tokenizer: TextTokenizer, arrays: list[list[Any]]) -> list[Row]:
-    max_length, end = tokenizer.text.max_length, tokenizer.vocabulary_size
+def _rows_from_ids(
+    tokenizer: TextTokenizer, arrays: list[list[Any]], least: int, most: int
+) -> list[Row]:
+    end = tokenizer.vocabulary_size
     for index, ids in enumerate(arrays):
-        if not 1 <= len(ids) <= max_length:
+        if not least <= len(ids) <= most:
             raise RequestError(
-                f"token array {index} has {len(ids)} ids but must have 1 to {max_length}; "
+                f"token array {index} has {len(ids)} ids but must have {least} to {most}; "
                 "an array is never truncated, so send that many"
             )
         for value in ids:

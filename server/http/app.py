@@ -13,6 +13,7 @@ from ..core.repository import Repository
 from . import openapi
 from .oip_routes import InferRoute, add_management_routes
 from .statuses import error_reply
+from .tei_routes import add_tei_routes
 from .text_routes import add_text_routes
 
 
@@ -29,6 +30,7 @@ def create_app(repository: Repository) -> ASGIApp:
         app.add_exception_handler(kind, error_reply)
     add_management_routes(app, repository)
     add_text_routes(app, repository)
+    add_tei_routes(app, repository)
     app.openapi = lambda: openapi.schema(app, repository)
     routes, key = InferRoute(app, repository), repository.settings.api_key
     return routes if key is None else _RequireKey(routes, key)

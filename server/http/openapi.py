@@ -14,7 +14,7 @@ from .tensors import DTYPES
 
 MODEL_PATHS = ("/v2/models/{name}", "/v2/models/{name}/versions/{version}")
 # Health probes cannot keep a secret, so they need no API key.
-KEYLESS_PATHS = ("/v2/health/live", "/v2/health/ready")
+KEYLESS_PATHS = ("/v2/health/live", "/v2/health/ready", "/health", "/ping")
 # A browser cannot edit an example with many more values.
 _MAX_EXAMPLE_VALUES = 20_000
 
@@ -73,7 +73,21 @@ OPENAI_ERROR_RESPONSES: dict[int | str, dict[str, Any]] = {
 
 
 def request_body(kind: type[BaseModel]) -> dict[str, Any]:
-    return {"requestBody": {"required": True, "content": _json(kind.model_json_schema())}}
+    body = kind.model_json_schema()
+    return {
+        "requestBody": {"required": True, "content": _json(_inlined(body, body.pop("$defs", {})))}
+    }
+
+
+def _inlined(part: Any, definitions: dict[str, Any]) -> Any:
+    """pydantic's references start at its own schema, but would be read from the whole document."""
+    if isinstance(part, list):
+        return [_inlined(each, definitions) for each in part]
+    if not isinstance(part, dict):
+        return part
+    if "$ref" in part:
+        part = definitions[part["$ref"].rpartition("/")[2]]
+    return {key: _inlined(value, definitions) for key, value in part.items()}
 
 
 def schema(app: FastAPI, repository: Repository) -> dict[str, Any]:

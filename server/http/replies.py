@@ -1,14 +1,14 @@
 """Encodes and sends a large reply in short steps. It counts against the budget until it is read."""
 
 import asyncio
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import orjson
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from ..core.memory import Reservation
+from ..core.memory import FREE_BYTES, Reservation
 from ..core.offload import in_turn
 from .connection import DISCONNECTED, START_REPLY_TIMER
 
@@ -20,10 +20,34 @@ STEP_VALUES = 32 * 1024
 # It stands in a document for a list that is written later. No JSON holds a zero byte.
 LONG_LIST = orjson.Fragment(b"[\0]")
 WRITE_BYTES = 2**20
+JSON_HEADERS: Headers = [(b"content-type", b"application/json")]
 
 
 def json_bytes(document: Any) -> bytes:
     return orjson.dumps(document, option=orjson.OPT_SERIALIZE_NUMPY)
+
+
+def json_reply(document: Any) -> Response:
+    return Response(json_bytes(document), media_type="application/json")
+
+
+async def list_reply(
+    entries: Callable[[slice], Any],
+    count: int,
+    entry_values: int,
+    memory: Reservation,
+    document: Callable[[Any], Any] = lambda listed: listed,
+) -> Response:
+    """`document` puts the reply around a list, of which `entries` gives any part."""
+    if count * entry_values <= STEP_VALUES:
+        chunks = [body := json_bytes(document(entries(slice(0, count))))]
+        if len(body) <= FREE_BYTES:
+            return Response(body, media_type="application/json")
+    else:
+        step = max(STEP_VALUES // entry_values, 1)
+        groups = (entries(slice(start, start + step)) for start in range(0, count, step))
+        chunks = await encode_json(document(LONG_LIST), [groups], memory)
+    return LargeReply([*chunks], JSON_HEADERS, memory)
 
 
 async def encode_json(

@@ -7,6 +7,7 @@ from fastapi import Request, Response
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
+from ...engine_builder.batching.tokenizer import TooLongError
 from ...engine_builder.errors import InputError, SerrateError
 from ..core import errors
 
@@ -15,6 +16,7 @@ logger = logging.getLogger("serrate")
 _STATUSES: dict[type[BaseException], int] = {
     errors.RequestError: 400,
     InputError: 400,
+    TooLongError: 400,
     errors.NotFoundError: 404,
     errors.SlowUploadError: 408,
     errors.TooLargeError: 413,
@@ -30,6 +32,9 @@ _STATUSES: dict[type[BaseException], int] = {
 }
 # A route sets this key in its request's scope to have errors written as OpenAI's API writes them.
 OPENAI_ERRORS = "serrate.openai_errors"
+# With this one they get TEI's `error_type`.
+TEI_ERRORS = "serrate.tei_errors"
+_TEI_TYPES = {429: "overloaded", 500: "backend", 503: "unhealthy", 504: "overloaded"}
 
 
 def status_of(error: BaseException) -> int:
@@ -49,6 +54,9 @@ async def error_reply(request: Request, error: Exception) -> Response:
     status, message = status_of(error), str(error)
     if status == 500:
         logger.error("%r failed: %r", request.scope["path"], message)
+    if TEI_ERRORS in request.scope:
+        kind = _TEI_TYPES.get(status, "validation")
+        return JSONResponse({"error": message, "error_type": kind}, status)
     if OPENAI_ERRORS in request.scope:
         kind = "invalid_request_error" if status < 500 and status != 429 else "server_error"
         message = {"message": message, "type": kind, "param": None, "code": None}

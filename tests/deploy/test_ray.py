@@ -129,6 +129,14 @@ def test_a_replica_can_keep_requests_apart(engine):
         assert settings.no_merging is expected
 
 
+def test_a_replica_takes_the_defaults_for_texts(engine):
+    from serrate.server.replicas import build
+
+    given = {"auto_truncate": True, "sigmoid_scores": True, "default_prompt_name": "query"}
+    _, settings = build({"engines": [engine], **given})._bound_deployment.init_args
+    assert {name: getattr(settings, name) for name in given} == given
+
+
 def test_a_replica_asks_for_a_gpu_unless_it_has_no_use_for_one(engine, tmp_path):
     from serrate.server.replicas import build
 
