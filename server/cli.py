@@ -1,7 +1,6 @@
 """The `serve-engine` command. Heavy imports wait until the arguments are known to be good."""
 
 import argparse
-import logging
 import math
 import os
 import re
@@ -13,16 +12,18 @@ from pathlib import Path
 from ..engine_builder.errors import SerrateError
 from ..engine_builder.telemetry import turn_off_telemetry
 from .core.errors import ServeError
+from .core.process_setup import set_up_logging
 from .core.settings import Settings
 
 _KEY_VARIABLE = "SERRATE_API_KEY"
+_MAX_THREADS = 1024
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     turn_off_telemetry()
     options = _parser().parse_args(_with_hyphens(sys.argv[1:] if argv is None else argv))
     settings = _settings(options)
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    set_up_logging(settings)
     try:
         folders = _folders_by_name(options.engines)
 
@@ -140,6 +141,25 @@ def _parser() -> argparse.ArgumentParser:
         help="give every reranker's scores from 0 to 1, as Cohere and TEI do, unless a request "
         'has "raw_scores": true',
     )
+    add(
+        "--threads",
+        type=_threads,
+        metavar="N",
+        help="CPU threads for an engine's run, and for the tokenizer (default: $OMP_NUM_THREADS, "
+        "or the cores that this process may use)",
+    )
+    add(
+        "--log-level",
+        type=str.lower,
+        choices=("debug", "info", "warning", "error"),
+        default="warning",
+        help="the least severe messages to write to standard error (default: %(default)s)",
+    )
+    add(
+        "--access-log",
+        action="store_true",
+        help="write a line for each request to standard error, with none of its text",
+    )
     return parser
 
 
@@ -172,6 +192,12 @@ def _port(text: str) -> int:
 def _count(text: str) -> int:
     if not (text.isdecimal() and int(text) >= 1):
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
+    return int(text)
+
+
+def _threads(text: str) -> int:
+    if _count(text) > _MAX_THREADS:
+        raise argparse.ArgumentTypeError(f"{text!r} is too many; give 1 to {_MAX_THREADS}")
     return int(text)
 
 

@@ -13,13 +13,22 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from ..engine_builder.format.folder import read_config
 from .cli import setup_from_flags
 from .core.errors import DeviceLostError, ServeError
+from .core.process_setup import set_up_logging
 from .core.repository import Repository
 from .core.settings import Settings
 from .http.app import create_app
 from .http.connection import DISCONNECTED
 
-_SWITCHES = ("allow_token_arrays", "no_merging", "auto_truncate", "sigmoid_scores")
-_VALUES = ("device", "max_body_size", "max_queue_size", "timeout", "default_prompt_name")
+_SWITCHES = ("allow_token_arrays", "no_merging", "auto_truncate", "sigmoid_scores", "access_log")
+_VALUES = (
+    "device",
+    "max_body_size",
+    "max_queue_size",
+    "timeout",
+    "default_prompt_name",
+    "threads",
+    "log_level",
+)
 _NO_RELOAD = "a reload would reach only one replica; deploy the application again with Ray Serve"
 
 
@@ -66,12 +75,14 @@ class Replica:
     """Ray sends it requests only once it has loaded, and replaces it if `check_health` raises."""
 
     def __init__(self, folders: dict[str, Path], settings: Settings) -> None:
+        set_up_logging(settings)
         self._repository = Repository(folders, settings)
         self._repository.load_all()
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         replica = serve.get_replica_context().replica_id.unique_id
-        return _behind_ray(create_app(self._repository), replica)
+        # Ray's proxy echoes the id, and a second header would double it.
+        return _behind_ray(create_app(self._repository, echo_request_id=False), replica)
 
     def check_health(self) -> None:
         if (fault := self._repository.device_fault) is not None:

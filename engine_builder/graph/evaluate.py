@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import onnxruntime
+import torch
 
 from ..errors import first_line
 from ..format.dims import shape_at
@@ -66,6 +67,8 @@ class Session:
 
         options = _ort.SessionOptions()
         options.log_severity_level = 4
+        # Its own default is every core of the machine, whatever OMP_NUM_THREADS says.
+        options.intra_op_num_threads = torch.get_num_threads()
         # Idle pools that spin made an engine of 12 segments 1.3 to 3 times slower on two cores.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         if optimise:

@@ -13,6 +13,7 @@ from ...engine_builder.errors import SerrateError, first_line
 from .errors import DeviceLostError, NotFoundError, NotReadyError, RequestError, ServeError, quoted
 from .memory import MemoryBudget
 from .metadata import MODEL_VERSION
+from .process_setup import limit_threads
 from .settings import Settings
 from .statistics import Metrics, Statistics
 
@@ -38,6 +39,7 @@ class Repository:
     def load_all(self) -> None:
         # This imports PyTorch, which takes seconds. By now the health routes answer.
         import_module(".service", __package__)
+        logger.info("engines compute on %d CPU threads", limit_threads(self.settings.threads))
         # A full collection would otherwise walk the libraries' objects, and stall every request.
         gc.collect()
         gc.freeze()
@@ -124,6 +126,7 @@ class Repository:
 
         folder, statistics = self.folders[name], self.statistics[name]
         service = ModelService(name, folder, self.settings, statistics, self._on_device_lost)
+        logger.info("loaded %r from %r on %s", name, str(folder), service.device_name)
         text = service.config.text
         if text and text.task == "rerank" and not (text.sigmoid or self.settings.sigmoid_scores):
             logger.warning(

@@ -15,3 +15,6 @@ class Settings:
     auto_truncate: bool = False
     default_prompt_name: str | None = None
     sigmoid_scores: bool = False
+    threads: int | None = None
+    log_level: str = "warning"
+    access_log: bool = False

@@ -8,16 +8,17 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ...engine_builder.errors import SerrateError
-from ..core.metadata import server_metadata
+from ..core.metadata import MODEL_VERSION, server_metadata
 from ..core.repository import Repository
 from . import openapi
+from .access import AccessLog, EchoRequestId
 from .oip_routes import InferRoute, add_management_routes
 from .statuses import error_reply
 from .tei_routes import add_tei_routes
 from .text_routes import add_text_routes
 
 
-def create_app(repository: Repository) -> ASGIApp:
+def create_app(repository: Repository, echo_request_id: bool = True) -> ASGIApp:
     app = FastAPI(
         title="Serrate",
         summary="The Open Inference Protocol, with binary tensors.",
@@ -33,7 +34,11 @@ def create_app(repository: Repository) -> ASGIApp:
     add_tei_routes(app, repository)
     app.openapi = lambda: openapi.schema(app, repository)
     routes, key = InferRoute(app, repository), repository.settings.api_key
-    return routes if key is None else _RequireKey(routes, key)
+    served: ASGIApp = routes if key is None else _RequireKey(routes, key)
+    if repository.settings.access_log:
+        words = [part for route in app.routes for part in getattr(route, "path", "").split("/")]
+        served = AccessLog(served, [*words, *repository.folders, MODEL_VERSION])
+    return EchoRequestId(served) if echo_request_id else served
 
 
 class _RequireKey:

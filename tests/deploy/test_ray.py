@@ -100,6 +100,7 @@ def test_two_replicas_serve_and_one_goes_on_when_the_other_is_killed(deployed):
     assert all(isinstance(outcome, str) for outcome in outcomes[-20:])
     assert_error(http.post("/v2/repository/models/model/load"), 400, "only one replica")
     assert_error(http.post("/v2/models/model/infer", content="{"), 400)
+    assert http.get("/v2", headers={"x-request-id": "a"}).headers["x-request-id"] == "a"
 
 
 @pytest.mark.parametrize(
@@ -129,10 +130,11 @@ def test_a_replica_can_keep_requests_apart(engine):
         assert settings.no_merging is expected
 
 
-def test_a_replica_takes_the_defaults_for_texts(engine):
+def test_a_replica_takes_the_flags_for_texts_logs_and_threads(engine):
     from serrate.server.replicas import build
 
     given = {"auto_truncate": True, "sigmoid_scores": True, "default_prompt_name": "query"}
+    given |= {"threads": 2, "log_level": "info", "access_log": True}
     _, settings = build({"engines": [engine], **given})._bound_deployment.init_args
     assert {name: getattr(settings, name) for name in given} == given
 

@@ -39,6 +39,7 @@ def test_help_gives_the_defaults_and_imports_nothing_heavy():
         ("--max-body-size", "big"),
         ("--max-queue-size", "0"),
         ("--timeout", "nan"),
+        ("--threads", "99999"),
     ],
 )
 def test_a_bad_flag_is_named(flag, value):
