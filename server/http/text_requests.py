@@ -172,7 +172,7 @@ class DecodeRequest(TextRequest):
     skip_special_tokens: bool = True
 
     def items(self) -> list[list[Any]]:
-        return _items("ids", self.ids or [self.ids], list)
+        return _items("ids", [[]] if self.ids == [] else self.ids, list)
 
 
 def _items(field: str, given: Any, *kinds: type) -> list[Any]:

@@ -160,7 +160,7 @@ def test_tokenize_and_decode_agree_with_transformers(server, cross_encoder, spec
         ("/models/ranker/tokenize", {"inputs": ["a", "b" * 9999]}, 400, "text 1 has 9999"),
         ("/models/ranker/tokenize", {"inputs": "a", "model": MODEL}, 400, "path names 'ranker'"),
         ("/models/ranker/decode", {"ids": [1, 2**40]}, 400, f"holds {2**40}"),
-        ("/models/ranker/decode", {"ids": "a"}, 400, "a list of ids"),
+        ("/models/ranker/decode", {"ids": 0}, 400, "a list of ids"),
         ("/models/ranker/embed", {"inputs": "a"}, 404, "not an embedding model"),
     ],
 )
