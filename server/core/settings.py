@@ -12,3 +12,9 @@ class Settings:
     api_key: str | None = field(repr=False)
     allow_token_arrays: bool = False
     no_merging: bool = False
+    auto_truncate: bool = False
+    default_prompt_name: str | None = None
+    sigmoid_scores: bool = False
+    threads: int | None = None
+    log_level: str = "warning"
+    access_log: bool = False
