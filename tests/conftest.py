@@ -1,3 +1,4 @@
+import gc
 import os
 from importlib.util import find_spec
 
@@ -15,6 +16,11 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
         if item.get_closest_marker("hub") and os.environ.get("HF_HUB_OFFLINE") == "1":
             item.add_marker(pytest.mark.skip(reason="downloads a model, and HF_HUB_OFFLINE is set"))
+
+
+def pytest_collection_finish():
+    # Each full garbage collection would otherwise walk all the libraries.
+    gc.freeze()
 
 
 def _worker(interpret):

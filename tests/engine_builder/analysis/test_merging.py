@@ -96,12 +96,15 @@ def test_an_axis_is_followed_to_where_it_has_moved(step, tmp_path):
     assert merging_note(assert_right(Chain, steps, tmp_path)).startswith("merging: off")
 
 
+@pytest.mark.parametrize("trait", ["summed window", "squared window", "band"])
+def test_a_wide_window_is_fused_as_one(trait, tmp_path):
+    config = assert_right(Encoder, with_trait(Encoder, trait), tmp_path)
+    assert config.plugins and "window" in config.notes[0]
+
+
 @pytest.mark.parametrize(
     "trait",
     [
-        "summed window",
-        "squared window",
-        "band",
         "one distance",
         "one query",
         "one key",

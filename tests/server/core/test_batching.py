@@ -159,17 +159,22 @@ def test_a_reply_that_is_not_finite_is_flagged_counted_and_logged(server):
     assert "model 'dense' gave values that are not finite" in server.log.read_text()
 
 
-def test_running_out_of_memory_fails_only_the_request_that_needs_it(hungry_engine):
+def test_running_out_of_memory_fails_only_the_request_that_needs_it(
+    hungry_engine, dense_engine, tmp_path
+):
+    """A model whose values size a tensor never merges, so the one that merges is made hungry."""
+    (tmp_path / "allocate").touch()
     # Not on the shared server, where a fuzzer's values would choose how much to allocate.
-    with serving(hungry_engine) as server:
-        assert in_runs(server, "hungry", column(1, 2, 3))[1] == 1
+    with serving(hungry_engine, dense_engine, controls=tmp_path) as server:
+        assert in_runs(server, "dense", column(1, 2, 3))[1] == 1
         values = (1, 2, 1e15, 4, 5)
-        for value, reply in zip(values, server.at_once("hungry", column(*values)), strict=True):
-            if value == 1e15:
-                assert_error(reply, 500, "Failed to allocate memory")
-            else:
-                assert binary_outputs(reply)["y"] == value
-        assert "/hungry/infer' failed" in server.log.read_text()
+        for name, factor in (("hungry", 1), ("dense", 2)):
+            for value, reply in zip(values, server.at_once(name, column(*values)), strict=True):
+                if value == 1e15:
+                    assert_error(reply, 500, "allocate memory")
+                else:
+                    assert binary_outputs(reply)["y"] == factor * value
+            assert f"/{name}/infer' failed" in server.log.read_text()
         assert server.http.get("/v2/health/ready").status_code == 200
 
 

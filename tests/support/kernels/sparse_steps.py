@@ -80,7 +80,7 @@ def forced_sparse(device, row_counts):
         if device == "cpu":
             stack.enter_context(patch.object(torch, "_cslt_compress", torch.clone))
             stack.enter_context(patch.object(sparse_linears, "_can_time", lambda weight: True))
-        views = stack.enter_context(patch.object(rows, "_as_matrix", wraps=rows._as_matrix))
+        views = stack.enter_context(patch.object(rows, "_as_rows", wraps=rows._as_rows))
         program = program_for_target(graph, torch.device(device), "triton")
         for count in row_counts:
             x = torch.randn(1, count, WIDTH, generator=torch.Generator().manual_seed(count)).half()

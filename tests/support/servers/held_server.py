@@ -2,6 +2,7 @@
 
 Each run adds the top of its first input's first column to the file `runs`. It then waits
 while `hold` exists. If `fault` exists, it fails as after an illegal access: on a GPU, a real one.
+If `allocate` exists, a run of `dense` first allocates as many floats as its largest value says.
 """
 
 import sys
@@ -27,6 +28,8 @@ def run(engine, inputs, **options):
             service.sticky_cuda_error = lambda device: "device-side assert triggered"
             raise RuntimeError("CUDA error: device-side assert triggered")
         torch.zeros(1, device=engine.device)[torch.tensor([9], device=engine.device)]
+    if (folder / "allocate").exists() and engine.path.stem == "dense":
+        torch.empty(int(inputs["x"].max()))
     return real_run(engine, inputs, **options)
 
 

@@ -97,7 +97,7 @@ def test_fields_survive_serialisation_and_cloning(trt, name):
     arguments = CASES[name].arguments(9)
     described, tensors, sizes = split_arguments(OPS[name], arguments)
     plugin = create_plugin(name, *described).clone()
-    gc.collect()
+    gc.collect(1)
     loaded = through_the_bindings(trt, name, plugin.get_fields_to_serialize())
     attached = loaded.attach_to_context(None)
     assert attached is not loaded
