@@ -181,7 +181,9 @@ def test_tensorrt_compiles_all_but_the_attention(kind, tmp_path):
 def test_on_a_gpu_in_fp32_and_at_8192_tokens_in_bf16(kind, backend, tmp_path):
     model, longest = modern_model(kind), 2048 if kind == "mpt" else 8192
     options = dict(backend=backend, no_check=True, max_batch_size=8)
-    exact = build_engine(modern_onnx(kind), tmp_path / "fp32", max_seq_len=128, **options)
+    # The older exporter cannot trace its mask in transformers 5.17.
+    source = modern_onnx(kind, dynamo=kind == "embeddinggemma")
+    exact = build_engine(source, tmp_path / "fp32", max_seq_len=128, **options)
     with load_engine(exact) as engine:
         for length in (1, 32, 70):
             assert_as_hugging_face(engine, model, padded_batch(length))
@@ -193,7 +195,7 @@ def test_on_a_gpu_in_fp32_and_at_8192_tokens_in_bf16(kind, backend, tmp_path):
         {"input_ids": ids, "attention_mask": torch.ones_like(ids)},
         Encoder(model).cuda(),
     )
-    with load_engine(build_engine(modern_onnx(kind), tmp_path / "bf16", **options)) as engine:
+    with load_engine(build_engine(source, tmp_path / "bf16", **options)) as engine:
         (found,) = engine.run(batch).values()
     with torch.no_grad():
         expected = encoder(**batch)

@@ -116,7 +116,7 @@ def test_contexts_on_two_streams_share_what_was_prepared():
 def test_an_exception_is_kept_for_the_caller():
     call = Call("jagged_attention")
     call.memory.inputs[1] = call.memory.inputs[1][:7]
-    with pytest.raises(ValueError, match=r"k has shape \[7,") as caught:
+    with pytest.raises(ValueError, match=r"k's rows and heads, \[7,") as caught:
         call.enqueue(torch.cuda.current_stream())
     assert take_plugin_error() is caught.value
     assert take_plugin_error() is None
