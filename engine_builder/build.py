@@ -91,10 +91,9 @@ def _write_graph(source: Source, backend: Backend, staging: Path) -> Draft:
     if options.sparsity == "prune":
         logger.info("pruning weights to 2:4")
         unpruned, pruning = copy_graph(source.graph), prune_weights(source.graph)
-    rewritten = rewrite_source(
-        source.graph, options, backend is WHOLE_PLAN, source.text is not None
-    )
-    if backend is WHOLE_PLAN:
+    alone = backend is WHOLE_PLAN
+    rewritten = rewrite_source(source.graph, options, alone, source.text is not None)
+    if alone:
         refuse_plugins(rewritten.graph, source)
     rewritten.config.value_rules += source.rules
     precision, widened = _choose_precision(source, backend)

@@ -116,6 +116,8 @@ def _report(config: EngineConfig, target: Path, skipped: str | None) -> Iterator
         )
     else:
         yield f"holds no plugin, so it loads with {loader} and no Serrate"
+    # A plan cannot refuse a mask, so it may fuse less than the engine does.
+    yield from (note for note in config.notes if note.startswith("attention: declined"))
     for index, ranges in enumerate(whole_profiles(config.limits)):
         spans = "; ".join(f"{name} {span.min} to {span.max}" for name, span in ranges.items())
         yield f"profile {index}: {spans or 'fixed shapes'}"

@@ -8,6 +8,7 @@ import pytest
 import torch
 from support import plans
 from support.graphs.small import write_model
+from support.models.modern import modern_folder, modern_model
 from support.models.text import tiny_onnx
 from support.op_cases.registry import CASES, MODELLED
 from support.tensorrt import needs_any, op_onnx, steps_of
@@ -52,6 +53,14 @@ def test_an_encoder_is_one_plan_with_its_attention_fused(parser, kind, precision
     assert f"model.plan, {precision}, built by TensorRT" in report
     assert "'attention_mask' must hold only 0 and 1" in report
     assert re.findall("profile .*", report) == ["profile 0: batch 1 to 4; length 1 to 64"]
+
+
+def test_the_report_says_what_only_the_plan_leaves_unfused(parser, tmp_path):
+    folder = modern_folder(modern_model("modernbert"), tmp_path / "model")
+    report, _ = parser.call(plans.build_plan, folder, tmp_path, SMALL | {"pooling": "cls"})
+    (declined,) = re.findall(".*declined.*", report)
+    assert declined.startswith("plan: attention: declined 1 of 2")
+    assert "--padding-side right" in declined
 
 
 def test_the_ranker_is_one_plan(parser, tmp_path):
