@@ -122,7 +122,9 @@ def compile_draft(backend: Backend, draft: Draft, timed: bool = False) -> Compil
     staging, config, cases, long, source = draft
     backend.require_available()
     graph = read_graph(staging / folder.GRAPH)
-    notes = backend.compile(*main_part(graph, config.limits), staging, config)
+    notes = []
+    if backend.compiles:
+        notes = backend.compile(*main_part(graph, config.limits), staging, config)
     config = replace(
         config, backend=backend.name, tensorrt=backend.platform(), notes=[*config.notes, *notes]
     )
@@ -141,7 +143,9 @@ def compile_draft(backend: Backend, draft: Draft, timed: bool = False) -> Compil
             record = verify_engine(engine, cases, long)
         if cases and source is not None:
             logger.info("running it at its limits")
-            largest, short = verify_largest(engine, cases, partial(read_source, source))
+            largest, short = verify_largest(
+                engine, cases, record.long, partial(read_source, source)
+            )
             record, notes = replace(record, largest=largest), [*notes, *short]
         times = usual_and_smallest_times(engine, cases) if timed else {}
     return Compiled(with_proof(graph, replace(config, notes=notes, check=record)), times)

@@ -20,6 +20,8 @@ class Backend(ABC):
     precisions: tuple[str, ...] = PRECISION_NAMES
     # Whether it runs Triton kernels on a GPU even for a graph with no plugin.
     generates_kernels = False
+    # Whether it has a `compile` of its own. Cutting a graph for that takes time.
+    compiles = False
 
     @property
     def around(self) -> "Backend":

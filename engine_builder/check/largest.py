@@ -10,7 +10,7 @@ import torch
 from ..batching.draw import Inputs, draw_inputs
 from ..errors import CheckError, EngineError, InputError, InvalidInputs
 from ..format.cases import Case
-from ..format.config import CheckRecord
+from ..format.config import CheckRecord, LongCheck
 from ..format.dtypes import is_float
 from ..format.layout import BatchLayout
 from ..graph.conversions import tensor_from_array
@@ -32,12 +32,16 @@ class _SourceFailsToo(Exception):
 
 
 def verify_largest(
-    engine: Engine, cases: Sequence[Case], read_source: Callable[[], Graph]
+    engine: Engine, cases: Sequence[Case], long: LongCheck | None, read_source: Callable[[], Graph]
 ) -> tuple[list[dict[str, int]], list[str]]:
     """Run each dimension's limit. Returns the sizes that ran, and notes on those that cannot."""
     config, ran, notes = engine.config, [], []
     trial = _Trial(engine, cases, cache(read_source))
     for sizes in largest_sizes(config, engine.device.type == "cuda"):
+        if long is not None and long.errors and sizes == long.sizes:
+            # It has just been compared there.
+            ran.append(sizes)
+            continue
         try:
             ran.append(trial.first_that_runs(sizes, config.check))
         except _SourceFailsToo as error:
