@@ -20,13 +20,16 @@ class Backend(ABC):
     precisions: tuple[str, ...] = PRECISION_NAMES
     # Whether it runs Triton kernels on a GPU even for a graph with no plugin.
     generates_kernels = False
-    # Whether it has a `compile` of its own. Cutting a graph for that takes time.
-    compiles = False
 
     @property
     def around(self) -> "Backend":
         """The backend for the few nodes before and after a packed core."""
         return self
+
+    @property
+    def compiles(self) -> bool:
+        """Whether it has a `compile` of its own. Cutting a graph for that takes time."""
+        return type(self).compile is not Backend.compile
 
     def require_available(self) -> None:
         """Raises `BackendError`, with the remedy, if it cannot compile on this machine."""

@@ -9,8 +9,6 @@ from serrate.engine_builder.backends.tensorrt.backend import TensorRTBackend
 
 
 class Failing(type(ONNXRUNTIME)):
-    compiles = True
-
     def __init__(self, error=None):
         self.error = error
 

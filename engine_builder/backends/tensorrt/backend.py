@@ -34,7 +34,6 @@ logger = logging.getLogger("serrate")
 
 class TensorRTBackend(Backend):
     name, devices = "tensorrt", ("cuda",)
-    compiles = True
 
     @property
     def around(self) -> Backend:
