@@ -7,6 +7,8 @@ from .attention.bias import RELATIVE_ATTENTION_BIAS, RELATIVE_POSITION_BIAS
 from .attention.disentangled_attention import DISENTANGLED_ATTENTION
 from .attention.hstu_mha import HSTU_MHA
 from .attention.jagged_attention import JAGGED_ATTENTION
+from .attention.paged_attention import PAGED_ATTENTION
+from .attention.write_pages import WRITE_PAGES
 from .broadcast.elementwise import BROADCAST_OPS
 from .jagged.bmm import JAGGED_DENSE_BMM_BROADCAST_ADD
 from .jagged.concat_split import CONCAT_2D_JAGGED, SPLIT_2D_JAGGED
@@ -32,6 +34,8 @@ for _op in (
     RELATIVE_POSITION_BIAS,
     JAGGED_ATTENTION,
     DISENTANGLED_ATTENTION,
+    PAGED_ATTENTION,
+    WRITE_PAGES,
     HSTU_MHA,
     JAGGED_DENSE_BMM_BROADCAST_ADD,
     CONCAT_2D_JAGGED,

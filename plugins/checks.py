@@ -78,6 +78,11 @@ def check_qkv(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:
         )
 
 
+def check_key_heads(name: str, key_heads: int, heads: int) -> None:
+    if key_heads != heads and not (0 < key_heads < heads and heads % key_heads == 0):
+        raise ValueError(f"{name} has {key_heads} heads but must have a divisor of q's {heads}")
+
+
 def check_key_mask(key_mask: torch.Tensor | None, k: torch.Tensor) -> None:
     if key_mask is not None and key_mask.shape != k.shape[:1]:
         raise ValueError(

@@ -116,6 +116,8 @@ class Op:
     saved: tuple[str, ...] = ()
     # The argument that the public op overwrites with the functional form's only output.
     mutates: str | None = None
+    # Overwrites that argument on the CPU, for an op that changes little of a large one.
+    cpu_in_place: Callable[..., None] | None = None
     # Set where another library defines the default overload of the same name.
     overload: str = ""
     # Its meaning depends on its tensors' types, so an engine's precision leaves them as they are.
@@ -203,6 +205,9 @@ class Op:
         if device.type != "cuda" or values_are_checked():
             self._validate_values(arguments)
         if device.type != "cuda":
+            if self.cpu_in_place and into and any(into[0] is given for given in arguments):
+                self.cpu_in_place(*arguments)
+                return into
             results = (self.cpu or self.reference)(*arguments)
             if into is None and self.restride is None:
                 return [result.contiguous() for result in results]

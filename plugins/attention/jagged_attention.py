@@ -5,7 +5,14 @@ from typing import Any
 
 import torch
 
-from ..checks import FLOATS, check_dtype, check_head_sizes, check_key_mask, check_offsets
+from ..checks import (
+    FLOATS,
+    check_dtype,
+    check_head_sizes,
+    check_key_heads,
+    check_key_mask,
+    check_offsets,
+)
 from ..jagged.sequences import check_rows
 from ..op import Op, Spec, Tensors, allocate
 from .attention_cpu import attend_on_cpu, softmax_or_zeros
@@ -16,6 +23,12 @@ from .t5_buckets import band_from_rule, check_table
 def _check(*arguments: Any) -> None:
     call = AttentionCall(*arguments)
     _check_operands(call)
+    check_key_mask(call.key_mask, call.k)
+    check_terms(call)
+
+
+def check_terms(call: AttentionCall) -> None:
+    """The scale, and all that is added to the scores."""
     heads = call.q.shape[1]
     if not math.isfinite(call.scale):
         raise ValueError(f"scale is {call.scale} but must be finite")
@@ -26,7 +39,6 @@ def _check(*arguments: Any) -> None:
                 f"[{heads} heads, num_bucket]; transpose a Hugging Face weight"
             )
         check_table("bias_table", table, call.is_bidirectional, call.max_distance)
-    check_key_mask(call.key_mask, call.k)
     if (keys := min(call.window_left, call.window_right)) < -1:
         name = "window_left" if keys == call.window_left else "window_right"
         raise ValueError(f"{name} is {keys} but must be at least 0, or -1 for no bound")
@@ -48,9 +60,7 @@ def _check_operands(call: AttentionCall) -> None:
     check_offsets("offsets", call.offsets)
     if k[2] != q[2]:
         raise ValueError(f"k has shape {list(k)} but must match q's head size, {q[2]}")
-    heads, key_heads = q[1], k[1]
-    if key_heads != heads and not (0 < key_heads < heads and heads % key_heads == 0):
-        raise ValueError(f"k has {key_heads} heads but must have a divisor of q's {heads}")
+    check_key_heads("k", k[1], q[1])
     if (v[0], v[1]) != (k[0], k[1]):
         raise ValueError(f"v has shape {list(v)} but must have k's rows and heads, {list(k[:2])}")
     if call.key_offsets is None:
@@ -103,7 +113,7 @@ def _scratch(*arguments: Any) -> list[Spec]:
     return specs
 
 
-def _fill_band(
+def fill_band(
     values: torch.Tensor, table: torch.Tensor, is_bidirectional: bool, max_distance: int
 ) -> torch.Tensor:
     from .bias_kernel import launch_band
@@ -115,7 +125,7 @@ def _fill_band(
 def _prepare(*arguments: Any) -> dict[str, Any]:
     table, _, _, is_bidirectional, max_distance = arguments[4:9]
     values = allocate(_scratch(*arguments), table.device)[1]
-    return {"band_values": _fill_band(values, table, is_bidirectional, max_distance)}
+    return {"band_values": fill_band(values, table, is_bidirectional, max_distance)}
 
 
 def _launch(
@@ -133,7 +143,7 @@ def _launch(
     if (table := call.bias_table) is not None:
         band = band_from_rule(table.shape[1], call.is_bidirectional, call.max_distance)
         if band_values is None:
-            band_values = _fill_band(scratch[1], table, call.is_bidirectional, call.max_distance)
+            band_values = fill_band(scratch[1], table, call.is_bidirectional, call.max_distance)
     launch_attention(outputs[0], call, scratch[0], band, band_values, settled)
 
 

@@ -1,0 +1,152 @@
+"""`jagged_attention` for new queries, against keys and values that lie in the pages of a cache."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from ..checks import (
+    INDICES,
+    MAX_HEAD_SIZE,
+    check_dtype,
+    check_key_heads,
+    check_offsets,
+    check_rank,
+)
+from ..jagged.sequences import check_rows
+from ..op import Op, Spec, Tensors, allocate
+from .attention_cpu import attend_on_cpu
+from .call import MAX_ROWS, AttentionCall
+from .jagged_attention import JAGGED_ATTENTION, check_terms, fill_band
+from .t5_buckets import Band, band_from_rule
+from .write_pages import check_pages
+
+# Long caches are split until there are this many programs, two for each multiprocessor of an H100.
+PROGRAMS = 264
+# No tile has more rows than this.
+TILE_ROWS = 64
+
+
+class PagedCall(NamedTuple):
+    """In the schema's order. Shape rules fill it with Specs in place of tensors."""
+
+    q: torch.Tensor
+    pages: torch.Tensor
+    offsets: torch.Tensor
+    page_table: torch.Tensor
+    lengths: torch.Tensor
+    bias_table: torch.Tensor | None
+    scale: float
+    causal: bool
+    is_bidirectional: bool
+    max_distance: int
+    window_left: int
+    window_right: int
+    alibi_slopes: torch.Tensor | None
+    softcap: float
+
+    @property
+    def band(self) -> Band | None:
+        if self.bias_table is None:
+            return None
+        return band_from_rule(self.bias_table.shape[1], self.is_bidirectional, self.max_distance)
+
+    def terms(self) -> AttentionCall:
+        """What it adds to the scores, as a call with no keys yet."""
+        return AttentionCall(self.q, self.q, self.q, self.offsets, *self[5:10], None, *self[10:])
+
+    def gathered(self) -> AttentionCall:
+        """The same call, with each sequence's keys and values taken out of their pages."""
+        (count, size), d = self.pages.shape[:2], self.q.shape[2]
+        lengths = self.lengths.clamp(0, self.page_table.shape[1] * size)
+        places = torch.arange(int(lengths.max()) if len(lengths) else 0, device=lengths.device)
+        used = places < lengths[:, None]
+        page = self.page_table[:, places // size].long()
+        slots, found = (page * size + places % size)[used], ((page >= 0) & (page < count))[used]
+        by_slot = self.pages.flatten(0, 1) if count else self.pages.new_zeros(self.pages.shape[1:])
+        rows = by_slot.index_select(0, slots * found)
+        key_offsets = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
+        keys = {"k": rows[..., :d], "v": rows[..., d:], "key_offsets": key_offsets}
+        return self.terms()._replace(**keys, key_mask=found)
+
+
+def _check(*arguments: Any) -> None:
+    call = PagedCall(*arguments)
+    q, pages, table = call.q, call.pages, call.page_table
+    check_pages(pages)
+    check_rank("q", q, ["rows", "heads", "head size"])
+    check_dtype("q", q, [pages.dtype])
+    check_rows("q", q.shape[0], MAX_ROWS)
+    check_key_heads("pages", pages.shape[2], q.shape[1])
+    if not (1 <= q.shape[2] <= MAX_HEAD_SIZE and 1 <= pages.shape[3] - q.shape[2] <= MAX_HEAD_SIZE):
+        raise ValueError(
+            f"pages is {pages.shape[3]} wide but must hold a key of q's head size, {q.shape[2]}, "
+            f"and a value, each of 1 to {MAX_HEAD_SIZE}"
+        )
+    check_offsets("offsets", call.offsets)
+    check_rank("page_table", table, ["sequences", "pages of a sequence"])
+    check_rank("lengths", call.lengths, ["sequences"])
+    for name, tensor in (("page_table", table), ("lengths", call.lengths)):
+        check_dtype(name, tensor, INDICES)
+        if tensor.shape[0] != call.offsets.shape[0] - 1:
+            raise ValueError(
+                f"{name} has {tensor.shape[0]} sequences but offsets divides q into "
+                f"{call.offsets.shape[0] - 1}"
+            )
+    check_terms(call.terms())
+
+
+def _scratch(*arguments: Any) -> list[Spec]:
+    call = PagedCall(*arguments)
+    # The offsets' faults. Then each split's weighted values, with the logarithm of its weights.
+    partial = (PROGRAMS * TILE_ROWS, call.pages.shape[3] - call.q.shape[2] + 1)
+    specs = [Spec((1,), torch.int32), Spec(partial, torch.float32)]
+    return specs + ([Spec((call.q.shape[1], call.band.width), torch.float32)] if call.band else [])
+
+
+def _band_values(call: PagedCall, values: torch.Tensor) -> torch.Tensor:
+    assert call.bias_table is not None
+    return fill_band(values, call.bias_table, call.is_bidirectional, call.max_distance)
+
+
+def _prepare(*arguments: Any) -> dict[str, Any]:
+    call = PagedCall(*arguments)
+    if call.bias_table is None:
+        return {}
+    (values,) = allocate(_scratch(*arguments)[2:], call.bias_table.device)
+    return {"band_values": _band_values(call, values)}
+
+
+def _launch(
+    outputs: Tensors,
+    scratch: Tensors,
+    *arguments: Any,
+    band_values: torch.Tensor | None = None,
+    settled: bool = False,
+) -> None:
+    from .paged_kernel import launch_attention
+
+    if outputs[0].numel() == 0:
+        return
+    call = PagedCall(*arguments)
+    if call.band and band_values is None:
+        band_values = _band_values(call, scratch[2])
+    launch_attention(outputs[0], call, scratch[0], scratch[1], band_values, settled)
+
+
+PAGED_ATTENTION = Op(
+    name="paged_attention",
+    signature="(Tensor q, Tensor pages, Tensor offsets, Tensor page_table, Tensor lengths, "
+    "Tensor? bias_table=None, float scale=1.0, bool causal=False, bool is_bidirectional=True, "
+    "int max_distance=128, int window_left=-1, int window_right=-1, Tensor? alibi_slopes=None, "
+    "float softcap=0.0) -> Tensor",
+    check=_check,
+    outputs=lambda q, pages, *_: [Spec((*q.shape[:2], pages.shape[3] - q.shape[2]), q.dtype)],
+    reference=lambda *arguments: JAGGED_ATTENTION.reference(*PagedCall(*arguments).gathered()),
+    launch=_launch,
+    cpu=lambda *arguments: [attend_on_cpu(PagedCall(*arguments).gathered())],
+    scratch=_scratch,
+    prepare=_prepare,
+    prepared_from=("bias_table",),
+    reads_early=("offsets", "lengths"),
+    offsets={"offsets": "q"},
+)

@@ -1,0 +1,330 @@
+"""Writes a paged cache, and attends to it.
+
+A program takes the query heads that share a key head, for as many queries as fit a tile, so a
+decoding step reads each key once. That step is bound by memory, and its idle rows cost nothing.
+Where there are too few programs to fill the GPU, each tile's keys are split among several, and
+`join_kernel` adds up their results.
+"""
+# pyright: reportArgumentType=false, reportCallIssue=false, reportIndexIssue=false
+# pyright: reportOperatorIssue=false, reportAttributeAccessIssue=false
+# pyright: reportAssignmentType=false, reportGeneralTypeIssues=false
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from ..compat import triton_architecture, triton_interprets
+from ..jagged.tiles_kernel import WINDOW, find_tile, launch_offsets_check, tile_count
+from ..launcher import cdiv, dot_precision, launch_kernel
+from .call import MAX_ROWS
+from .paged_attention import PROGRAMS, TILE_ROWS, PagedCall
+from .softmax_kernel import LOG2_E, empty_sums, rows_of_heads
+from .tuning import padded
+
+# A cache of up to this many keys is read by one program sooner than a second kernel starts.
+_NOT_WORTH_SPLITTING = 512
+_MOST_SPLITS = 32
+# Up to this many programs leave the GPU room to start the next kernel beside them.
+_FEW_PROGRAMS = 512
+
+
+class Constants(NamedTuple):
+    heads: int
+    group: int
+    d: int
+    dv: int
+    page_size: int
+    # Keys seen on each side of the query. -1 is all of them.
+    left: int
+    right: int
+    # The `Band` of a bias table, or zeros.
+    reach: int
+    centre: int
+    softcap: float
+    precision: str
+    block_d: int
+    block_dv: int
+    block_m: int
+    block_n: int
+    # A tile has this many queries of this many heads.
+    tile_queries: int
+    tile_heads: int
+    overlap: bool
+
+
+@triton.jit(
+    do_not_specialize=["capacity", "head_start"], do_not_specialize_on_alignment=["slots_ptr"]
+)
+def write_kernel(
+    pages_ptr,
+    k_ptr,
+    v_ptr,
+    slots_ptr,
+    k_row_stride,
+    k_head_stride,
+    v_row_stride,
+    v_head_stride,
+    capacity,
+    head_start,
+    HEADS: tl.constexpr,
+    D: tl.constexpr,
+    DV: tl.constexpr,
+    BLOCK_H: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):
+    if OVERLAP:
+        if head_start > 0:
+            gdc_launch_dependents()
+        gdc_wait()
+    row = tl.program_id(0).to(tl.int64)
+    head = (tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]).to(tl.int64)
+    column = tl.arange(0, BLOCK_D)[None, :]
+    in_k, in_v = (head < HEADS) & (column < D), (head < HEADS) & (column < DV)
+    slot = tl.load(slots_ptr + row).to(tl.int64)
+    k = tl.load(k_ptr + row * k_row_stride + head * k_head_stride + column, mask=in_k)
+    v = tl.load(v_ptr + row * v_row_stride + head * v_head_stride + column, mask=in_v)
+    if (slot >= 0) & (slot < capacity):
+        pointers = pages_ptr + (slot * HEADS + head) * (D + DV) + column
+        tl.store(pointers, k, mask=in_k)
+        tl.store(pointers + D, v, mask=in_v)
+
+
+def launch_write(
+    pages: torch.Tensor, k: torch.Tensor, v: torch.Tensor, slots: torch.Tensor
+) -> None:
+    """`pages` is contiguous."""
+    (k, k_strides), (v, v_strides) = rows_of_heads(k), rows_of_heads(v)
+    (rows, heads, d), dv, overlap = k.shape, v.shape[2], _can_overlap()
+    if not (rows and pages.numel()):
+        return
+    block_d = padded(max(d, dv))
+    block_h = max(1, 1024 // block_d)
+    launch_kernel(
+        write_kernel,
+        (rows, cdiv(heads, block_h), 1),
+        (pages, k, v, slots.contiguous()),
+        (*k_strides, *v_strides, pages.shape[0] * pages.shape[1], int(rows <= _FEW_PROGRAMS)),
+        (heads, d, dv, block_h, block_d, overlap),
+        num_warps=4,
+        launch_pdl=overlap,
+    )
+
+
+@triton.jit
+def _scores(q, k, ahead, seen, band_ptr, slope_ptr, head, scale, C: tl.constexpr):
+    """The base-2 logits of keys that lie `ahead` of their queries. -inf at those not `seen`."""
+    scores = tl.dot(q, k.T, input_precision=C.precision) * scale
+    if C.softcap > 0:
+        scores = C.softcap * (2 * tl.sigmoid(scores * (2 / C.softcap)) - 1)
+    if C.right >= 0:
+        seen &= ahead <= C.right
+    if C.left >= 0:
+        seen &= ahead >= -C.left
+    if band_ptr is not None:
+        column = tl.minimum(tl.maximum(ahead, -C.reach), C.reach)
+        scores += tl.load(band_ptr + (2 * head[:, None] + 1) * C.centre + column, seen, 0.0)
+    if slope_ptr is not None:
+        scores -= tl.load(slope_ptr + head).to(tl.float32)[:, None] * tl.abs(ahead).to(tl.float32)
+    return tl.where(seen, scores * LOG2_E, -float("inf"))
+
+
+@triton.jit(
+    do_not_specialize=["sequences", "rows", "page_count", "table_stride", "capacity", "head_start"],
+    do_not_specialize_on_alignment=[
+        "offsets_ptr",
+        "faults_ptr",
+        "table_ptr",
+        "lengths_ptr",
+        "slope_ptr",
+    ],
+)
+def paged_attention_kernel(
+    out_ptr,
+    partial_ptr,
+    q_ptr,
+    pages_ptr,
+    offsets_ptr,
+    faults_ptr,
+    table_ptr,
+    lengths_ptr,
+    band_ptr,
+    slope_ptr,
+    q_row_stride,
+    q_head_stride,
+    sequences,
+    rows,
+    page_count,
+    table_stride,
+    capacity,
+    scale,
+    head_start,
+    C: tl.constexpr,
+):
+    if C.overlap:
+        if head_start > 0:
+            gdc_launch_dependents()
+        if head_start < 2:
+            gdc_wait()
+    ACROSS: tl.constexpr = C.heads // C.tile_heads
+    WIDTH: tl.constexpr = C.d + C.dv
+    tile, first_head = tl.program_id(0) // ACROSS, tl.program_id(0) % ACROSS * C.tile_heads
+    split, splits = tl.program_id(1), tl.num_programs(1)
+    owner, start, queries, first, spare = find_tile(
+        tile, offsets_ptr, faults_ptr, sequences, rows, C.tile_queries
+    )
+    keys = tl.load(lengths_ptr + owner, mask=not spare, other=0)
+    keys = tl.minimum(tl.maximum(keys, 0), capacity).to(tl.int32)
+    if C.overlap:
+        gdc_wait()
+    if first >= queries:
+        return
+
+    # The queries are the sequence's last positions.
+    m0, low, high = keys - queries + first, 0, keys
+    if C.left >= 0:
+        low = tl.maximum(m0, C.left) - C.left
+    if C.right >= 0:
+        high = tl.minimum(high - C.right, m0 + C.tile_queries) + C.right
+    share = tl.cdiv(tl.cdiv(tl.maximum(high - low, 0), C.block_n), splits) * C.block_n
+    low += split * share
+    high = tl.minimum(high, low + share)
+
+    lanes = tl.arange(0, C.block_m)
+    query, head = lanes // C.tile_heads, first_head + lanes % C.tile_heads
+    inside = (query < C.tile_queries) & (query < queries - first)
+    row = (start + first + query).to(tl.int64)
+    across_d, across_dv = tl.arange(0, C.block_d)[None, :], tl.arange(0, C.block_dv)[None, :]
+    q_ptr += (row * q_row_stride + head.to(tl.int64) * q_head_stride)[:, None]
+    q = tl.load(q_ptr + across_d, mask=inside[:, None] & (across_d < C.d), other=0.0)
+    table_ptr += owner.to(tl.int64) * table_stride
+    pages_ptr += first_head // C.group * WIDTH
+
+    acc, total, peak = empty_sums(C.block_m, C.block_dv)
+    # The loop runs at least once, as ptxas serialises the matmuls of one that may be skipped.
+    for step in range(tl.maximum(tl.cdiv(high - low, C.block_n), 1)):
+        key = low + step * C.block_n + tl.arange(0, C.block_n)
+        page = tl.load(table_ptr + key // C.page_size, mask=key < high, other=-1).to(tl.int64)
+        # A key that is not found is never loaded, so no NaN of another sequence is met.
+        found = (page >= 0) & (page < page_count)
+        slot = page * C.page_size + key % C.page_size
+        slot_ptr = pages_ptr + (slot * (C.heads // C.group * WIDTH))[:, None]
+        k = tl.load(slot_ptr + across_d, mask=found[:, None] & (across_d < C.d), other=0.0)
+        v = tl.load(slot_ptr + C.d + across_dv, mask=found[:, None] & (across_dv < C.dv), other=0.0)
+        ahead, seen = key[None, :] - (m0 + query)[:, None], inside[:, None] & found[None, :]
+        scores = _scores(q, k, ahead, seen, band_ptr, slope_ptr, head, scale, C)
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+        total, peak = total * fade + tl.sum(weights, 1), new_peak
+        acc = tl.dot(weights.to(v.dtype), v, acc * fade[:, None], input_precision=C.precision)
+
+    out = acc * (1 / tl.where(total == 0, 1.0, total))[:, None]
+    place, wanted = row * C.heads + head, inside[:, None] & (across_dv < C.dv)
+    if splits == 1:
+        narrow = out.to(out_ptr.dtype.element_ty)
+        tl.store(out_ptr + place[:, None] * C.dv + across_dv, narrow, mask=wanted)
+    else:
+        place = place * splits + split
+        count = rows * C.heads * splits
+        tl.store(partial_ptr + place[:, None] * C.dv + across_dv, out, mask=wanted)
+        tl.store(partial_ptr + count * C.dv + place, peak + tl.log2(total), mask=inside)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def join_kernel(
+    out_ptr,
+    partial_ptr,
+    splits,
+    DV: tl.constexpr,
+    BLOCK_DV: tl.constexpr,
+    SPLITS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):
+    if OVERLAP:
+        gdc_launch_dependents()
+        gdc_wait()
+    split, column = tl.arange(0, SPLITS), tl.arange(0, BLOCK_DV)
+    place, count = tl.program_id(0) * splits + split, tl.num_programs(0) * splits
+    sizes = tl.load(partial_ptr + count * DV + place, mask=split < splits, other=-float("inf"))
+    wanted = (split < splits)[:, None] & (column < DV)[None, :]
+    parts = tl.load(partial_ptr + place[:, None] * DV + column[None, :], mask=wanted, other=0.0)
+    weights = tl.exp2(sizes - tl.maximum(tl.max(sizes), -3e38))
+    total = tl.sum(weights)
+    out = tl.sum(parts * weights[:, None], 0) / tl.where(total == 0, 1.0, total)
+    out_ptr += tl.program_id(0) * DV
+    tl.store(out_ptr + column, out.to(out_ptr.dtype.element_ty), mask=column < DV)
+
+
+def _can_overlap() -> bool:
+    return triton_architecture() == 90 and not triton_interprets()
+
+
+def _configure(call: PagedCall) -> tuple[Constants, int]:
+    """The constants, and the stages of the loop. Off Hopper all fit 99 KiB of shared memory."""
+    (_, heads, d), (_, page_size, key_heads, width) = call.q.shape, call.pages.shape
+    group, widest, overlap = heads // key_heads, padded(max(d, width - d)), _can_overlap()
+    if call.q.dtype == torch.float32:
+        block_m, block_n, stages = (32, 32, 1) if widest <= 64 else (16, 16, 1)
+    elif widest <= 128:
+        # Two of the stages go to the page table, whose entries the keys' addresses wait for.
+        block_m, block_n, stages = TILE_ROWS, 64, 5 if overlap else 3
+    else:
+        block_m, block_n, stages = 32, 32, 3
+    tile_heads = next(size for size in range(min(group, block_m), 0, -1) if group % size == 0)
+    terms = (*call.terms().window, *(call.band or (0, 0)), float(call.softcap))
+    blocks = (padded(d), padded(width - d), block_m, block_n, block_m // tile_heads, tile_heads)
+    sizes, precision = (
+        (heads, group, d, width - d, page_size),
+        dot_precision(call.q.dtype, "tf32x3"),
+    )
+    return Constants(*sizes, *terms, precision, *blocks, overlap), stages
+
+
+def launch_attention(
+    out: torch.Tensor,
+    call: PagedCall,
+    faults: torch.Tensor,
+    partial: torch.Tensor,
+    band_values: torch.Tensor | None,
+    settled: bool,
+) -> None:
+    """`settled` says that no kernel in flight writes the offsets or the lengths."""
+    (q, q_strides), (constants, stages) = rows_of_heads(call.q), _configure(call)
+    settled = settled and call.offsets.is_contiguous() and call.lengths.is_contiguous()
+    pages, offsets, table, lengths = (tensor.contiguous() for tensor in call[1:5])
+    slopes = None if call.alibi_slopes is None else call.alibi_slopes.contiguous()
+    (rows, heads, _), sequences = q.shape, lengths.shape[0]
+    across = heads // constants.tile_heads
+    capacity = min(table.shape[1] * constants.page_size, MAX_ROWS // 2)
+    busy = max(cdiv(rows, constants.tile_queries), min(rows, sequences)) * across
+    splits = 1
+    if capacity > _NOT_WORTH_SPLITTING:
+        splits = max(1, min(PROGRAMS // busy, cdiv(capacity, constants.block_n), _MOST_SPLITS))
+    programs = tile_count(rows, offsets, constants.tile_queries) * across
+    # 1 lets the next kernel start early. 2 also finds the tile while the last kernel still runs.
+    head_start = (busy * splits <= _FEW_PROGRAMS) * (1 + (settled and sequences < WINDOW.value))
+    sizes = (sequences, rows, pages.shape[0], table.shape[1], capacity)
+    launch_offsets_check(faults, offsets, rows)
+    launch_kernel(
+        paged_attention_kernel,
+        (programs, splits, 1),
+        (out, partial, q, pages, offsets, faults, table, lengths, band_values, slopes),
+        (*q_strides, *sizes, float(call.scale), head_start),
+        (constants,),
+        num_warps=4,
+        num_stages=stages,
+        launch_pdl=constants.overlap,
+    )
+    # With no splits the grid is empty, which runs nothing but has the kernel compiled in good time.
+    launch_kernel(
+        join_kernel,
+        (rows * heads * (splits > 1), 1, 1),
+        (out, partial),
+        (splits,),
+        (constants.dv, constants.block_dv, _MOST_SPLITS, constants.overlap),
+        num_warps=4,
+        launch_pdl=constants.overlap,
+    )
