@@ -1,0 +1,260 @@
+"""Chooses the next token of every row on the device, whatever each row's request asked for."""
+
+import hashlib
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ...batching.resolved_params import DecodingLimits
+from ...batching.sampling_params import MAX_LOGPROBS, MAX_STOPS
+from ...format.catalog import Catalog
+from ...format.generation_defaults import GenerationDefaults
+from ..transfers import to_device
+from . import report as columns
+from .candidates import Candidates, Trie, best_tokens, rank_beams
+from .processors import BadWords, ban_repeated_ngrams, constrain, penalise_repeats
+from .rows import NODE, SCORE, Row, Variant, unpack
+from .sampling import sample
+from .search import Search
+
+
+class Step(NamedTuple):
+    # [rows] int64: each row's next token. It is in the vocabulary even if the row failed.
+    tokens: torch.Tensor
+    # [rows] int64: the row whose sequence that token extends. None if the variant has no beams.
+    parents: torch.Tensor | None
+    # [rows, columns] fp32, for `Search.update`.
+    report: torch.Tensor
+
+
+class Sampler:
+    """Keeps each sequence's parameters and tokens on the device, in a slot that the caller picks.
+
+    A step needs nothing from the host's reading of the one before, so it may be launched first.
+    Call `add` and `step` on one stream.
+    """
+
+    def __init__(
+        self,
+        defaults: GenerationDefaults,
+        limits: DecodingLimits,
+        slots: int,
+        device: torch.device,
+        catalog: Catalog | None = None,
+    ) -> None:
+        # Rows that only fill a bucket, or warm up a CUDA graph, all take this slot.
+        self.spare_slot = slots
+        self._limits, self._device, self._catalog = limits, device, catalog
+        self._renormalises = defaults.renormalize_logits
+        self._trie = Trie(catalog, device) if catalog else None
+        # As in transformers, an end token alone is no bad word.
+        ends = [[token] for token in defaults.eos_token_id]
+        words = [word for word in defaults.bad_words_ids if word not in ends]
+        words += [[token] for token in defaults.suppress_tokens]
+        self._bad_words = BadWords(words, device) if words and not catalog else None
+        self._no_end_tokens = [-1] * (len(ends) + MAX_STOPS)
+        greedy = torch.tensor([*Row(), *self._no_end_tokens], dtype=torch.float64, device=device)
+        self._table = greedy.repeat(slots + 1, 1)
+        self._history = torch.zeros(slots + 1, limits.max_seq_len, dtype=torch.int32, device=device)
+
+    def variant(self, search: Search) -> Variant:
+        """What a request needs at every step. `Variant.covering` joins those of a batch."""
+        params, vocab_size = search.params, self._limits.vocab_size
+        penalises, forced = (
+            params.repetition_penalty != 1,
+            (params.forced_first, params.forced_last),
+        )
+        looks_back = penalises or params.no_repeat_ngram_size > 0
+        looks_back |= self._bad_words is not None and self._bad_words.needs_history
+        length = len(search.prompt) + params.max_tokens
+        # Twice top_k leaves room for the tokens that tie with the last one.
+        top_k = min(_round_up(2 * params.top_k, 128), vocab_size)
+        return Variant(
+            constrains=bool(params.min_tokens and params.end_tokens) or forced != (None, None),
+            penalises=penalises,
+            ngram_size=_round_up(params.no_repeat_ngram_size, 4),
+            history=min(_round_up(length, 1024), self._limits.max_seq_len) if looks_back else 0,
+            samples=params.temperature > 0,
+            top_k=top_k,
+            top_p=(top_k or vocab_size) if params.top_p < 1 else 0,
+            logprobs=params.needs_logprobs,
+            beam_width=_round_up(params.width, 4) if params.use_beam_search else 0,
+        )
+
+    def add(self, requests: Iterable[tuple[Search, Sequence[int]]]) -> None:
+        """Gives a slot to each of a search's `running` sequences, new or resumed.
+
+        One call takes all that join at a step, and does not wait for the device. A slot needs no
+        freeing.
+        """
+        table, slots = [], []
+        for search, its_slots in requests:
+            ends = [*search.params.end_tokens, *self._no_end_tokens][: len(self._no_end_tokens)]
+            table += [[*self._row(search, index), *ends] for index in search.running]
+            slots += its_slots
+            if self.variant(search).history:
+                tokens = [[*search.prompt, *search.tokens(index)] for index in search.running]
+                history = np.zeros((len(tokens), max(map(len, tokens))), np.int32)
+                for row, each in zip(history, tokens, strict=True):
+                    row[: len(each)] = each
+                self._write(self._history[:, : history.shape[1]], its_slots, history)
+        if slots:
+            self._write(self._table, slots, np.array(table, np.float64))
+
+    def step(
+        self, logits: torch.Tensor, slots: torch.Tensor, lengths: torch.Tensor, variant: Variant
+    ) -> Step:
+        """Chooses a token for each row, and moves its slot on. A CUDA graph can capture this.
+
+        `logits` is [rows, vocabulary], and stays as it is. `slots` and `lengths` are [rows]
+        integers; a length counts the prompt and the tokens so far. A beam request has all its rows
+        in each step, adjacent and in order. At first they all hold the logits of its prompt.
+        """
+        report = torch.zeros(len(logits), columns.COLUMNS, dtype=torch.float32, device=self._device)
+        if variant == Variant() and self._trie is None and self._bad_words is None:
+            report[:, columns.PEAK], tokens = logits.max(1)
+            report[:, columns.TOKEN] = tokens
+            return Step(tokens, None, report)
+
+        slots, lengths = slots.long(), lengths.long()[:, None]
+        row, end_tokens = unpack(self._table.index_select(0, slots))
+        stored = self._history[:, : variant.history]
+        history = stored.index_select(0, slots).long() if variant.history else None
+        report[:, columns.PEAK] = logits.amax(1)
+        logprobs = None
+        if variant.logprobs or variant.beam_width:
+            logprobs = logits.log_softmax(1, dtype=torch.float32)
+        if logprobs is not None and variant.beam_width:
+            # transformers penalises a beam's log-probabilities, but any other row's logits.
+            scores = torch.where(row.beam >= 0, logprobs, logits)
+        else:
+            scores = logits.to(torch.float32, copy=True)
+        self._process(scores, row, end_tokens, history, lengths, variant)
+
+        children = self._trie.children(scores, row.node) if self._trie else None
+        choice = _choose(scores, children, row, lengths, variant)
+        parents = own = torch.arange(len(logits), device=self._device)
+        if variant.beam_width:
+            beams = row.beam[:, 0]
+            if self._renormalises:
+                children = children and children._replace(scores=children.scores.log_softmax(1))
+                scores = scores if children else scores.log_softmax(1)
+            candidates = children or best_tokens(scores, end_tokens, variant.beam_width)
+            (parents, chosen), runner = _extend_beams(candidates, row, variant.beam_width)
+            parents = torch.where(beams >= 0, parents, own)
+            pairs = zip(chosen, choice, strict=True)
+            choice = Candidates(*(torch.where(beams >= 0, *pair) for pair in pairs))
+            report[:, columns.CANDIDATE] = _describe(*runner, row, logprobs)
+            self._table[:, SCORE].index_copy_(0, slots, choice.scores.double())
+        report[:, columns.CHOICE] = _describe(parents, choice, row, logprobs)
+        if logprobs is not None and variant.logprobs:
+            top = logprobs.topk(count := min(MAX_LOGPROBS, logprobs.shape[1]))
+            report[:, columns.TOP_TOKENS][:, :count] = top.indices
+            report[:, columns.TOP_LOGPROBS][:, :count] = top.values
+
+        if self._trie:
+            self._table[:, NODE].index_copy_(0, slots, choice.nodes.double())
+        if history is not None:
+            places = lengths.clamp(0, variant.history - 1)
+            history = history[parents].scatter_(1, places, choice.tokens[:, None])
+            stored.index_copy_(0, slots, history.int())
+        return Step(choice.tokens, parents if variant.beam_width else None, report)
+
+    def _process(
+        self,
+        scores: torch.Tensor,
+        row: Row[torch.Tensor],
+        end_tokens: torch.Tensor,
+        history: torch.Tensor | None,
+        lengths: torch.Tensor,
+        variant: Variant,
+    ) -> None:
+        if history is not None and variant.penalises:
+            penalise_repeats(scores, history, lengths, row.repetition_penalty)
+        if history is not None and variant.ngram_size:
+            ban_repeated_ngrams(scores, history, lengths, row.ngram_size, variant.ngram_size)
+        if self._bad_words:
+            self._bad_words.ban(scores, history, lengths)
+        if variant.constrains:
+            constrain(scores, row, end_tokens, lengths)
+
+    def _row(self, search: Search, index: int) -> Row[float]:
+        params, start = search.params, len(search.prompt)
+        first, last, node = params.forced_first, params.forced_last, 0
+        if self._catalog is not None:
+            # Forcing a token that some items lack would hide them.
+            if [first] != self._catalog.next_tokens(0)[:2].tolist():
+                first = None
+            if search.score(index) > -math.inf:
+                node = self._catalog.walk(search.tokens(index))
+        key = hashlib.blake2b(b"%d %d" % (params.seed, index), digest_size=8).digest()
+        return Row(
+            temperature=params.temperature,
+            top_p=params.top_p,
+            repetition_penalty=params.repetition_penalty,
+            score=search.score(index),
+            node=node,
+            beam=index if params.use_beam_search else -1,
+            top_k=params.top_k,
+            # Float64 holds 53 bits.
+            random_key=int.from_bytes(key) >> 11,
+            ngram_size=params.no_repeat_ngram_size,
+            min_length=start + params.min_tokens,
+            last_length=0 if last is None else start + params.max_tokens - 1,
+            forced_first=-1 if first is None else first,
+            forced_last=-1 if last is None else last,
+        )
+
+    def _write(self, state: torch.Tensor, slots: Sequence[int], values: np.ndarray) -> None:
+        places = to_device(torch.tensor(slots), self._device)
+        state.index_copy_(0, places, to_device(torch.from_numpy(values), self._device))
+
+
+def _round_up(size: int, least: int) -> int:
+    """0, or `least` times a power of 4."""
+    while least < size:
+        least *= 4
+    return least if size else 0
+
+
+def _choose(
+    scores: torch.Tensor,
+    children: Candidates | None,
+    row: Row[torch.Tensor],
+    lengths: torch.Tensor,
+    variant: Variant,
+) -> Candidates:
+    """Each row's own choice, greedy or sampled."""
+    scores = children.scores if children else scores
+    best, column = scores.max(1, keepdim=True)
+    if variant.samples:
+        column = torch.where(
+            row.temperature > 0, sample(scores, best, row, lengths, variant), column
+        )
+    if children:
+        return Candidates(*(each.gather(1, column)[:, 0] for each in children))
+    zeros = torch.zeros_like(column[:, 0])
+    return Candidates(best[:, 0], column[:, 0], zeros.bool(), zeros)
+
+
+def _extend_beams(
+    candidates: Candidates, row: Row[torch.Tensor], width: int
+) -> list[tuple[torch.Tensor, Candidates]]:
+    totals = (candidates.scores + row.score).nan_to_num_(-math.inf, neginf=-math.inf)
+    candidates = candidates._replace(scores=totals)
+    ranked = rank_beams(candidates, row.beam[:, 0].clamp(min=0), width)
+    return [
+        (parents, candidates.pick(parents, picked)._replace(scores=scores))
+        for scores, parents, picked in zip(*ranked, strict=True)
+    ]
+
+
+def _describe(
+    parents: torch.Tensor, choice: Candidates, row: Row[torch.Tensor], logprobs: torch.Tensor | None
+) -> torch.Tensor:
+    logprob = choice.scores if logprobs is None else logprobs[parents, choice.tokens]
+    fields = choice.tokens, row.beam[parents, 0], choice.scores, logprob, choice.ends
+    return torch.stack([field.float() for field in fields], 1)

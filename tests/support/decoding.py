@@ -1,0 +1,94 @@
+"""A plain loop that drives decoding with any source of logits."""
+
+import torch
+
+from serrate.engine_builder.batching.resolved_params import DecodingLimits, resolve_params
+from serrate.engine_builder.format.generation_defaults import read_generation_defaults
+from serrate.engine_builder.runtime.decoding import Sampler, Variant, start_search
+
+
+class Loop:
+    """Requests join a step apart, and each step's rows are in a new order, with a spare row.
+
+    It learns the sequences only from each step's tokens and parents, as a scheduler does, and
+    reads a report only after the next step has run.
+    """
+
+    def __init__(self, vocab_size, settings=None, catalog=None, device="cpu", detokenizer=None):
+        longest = catalog.longest_item if catalog else 0
+        self.defaults = read_generation_defaults(settings or {}, vocab_size)
+        self.limits = DecodingLimits(vocab_size, 48, 256, 8192, longest)
+        self.device, self.detokenizer = torch.device(device), detokenizer
+        self.sampler = Sampler(self.defaults, self.limits, 8192, self.device, catalog)
+
+    def run(self, requests, resume_at=None):
+        """A request is (params, prompt, model), where `model` gives logits for token lists.
+
+        At step `resume_at`, every request moves to other slots, as after pre-emption.
+        """
+        searches, rows, unread, self._free = [], {}, [], 0
+        for count in range(1000):
+            if count < len(requests):
+                params, prompt, _ = requests[count]
+                resolved = resolve_params(params, self.defaults, self.limits, prompt)
+                searches.append(start_search(resolved, prompt, self.detokenizer))
+                self._admit({count: searches[count]}, rows)
+            if count == resume_at:
+                unread = _read(unread)
+                self._admit({n: each for n, each in enumerate(searches) if each.running}, rows)
+            live = [n for n, search in enumerate(searches) if search.running]
+            live = live[::-1] if count % 2 else live
+            if not live and count >= len(requests):
+                return searches
+            unread, earlier = self._step(live, requests, searches, rows), unread
+            _read(earlier)
+        raise AssertionError("the requests never ended")
+
+    def _admit(self, searches, rows):
+        added = []
+        for n, search in searches.items():
+            slots = range(self._free, self._free + len(search.running))
+            self._free = slots.stop
+            added.append((search, slots))
+            for slot, index in zip(slots, search.running, strict=True):
+                rows[n, index] = slot, [*search.prompt, *search.tokens(index)]
+        self.sampler.add(added)
+
+    def _step(self, live, requests, searches, rows):
+        keys = [(n, index) for n in live for index in searches[n].running]
+        slots = [rows[key][0] for key in keys] + [self.sampler.spare_slot]
+        sequences = [rows[key][1] for key in keys] + [[]]
+        logits = [requests[n][2]([rows[n, i][1] for i in searches[n].running]) for n in live]
+        spare = torch.full((1, self.limits.vocab_size), torch.nan)
+        logits = torch.cat([*logits, spare.to(logits[0].dtype) if logits else spare])
+        inputs = (
+            logits,
+            torch.tensor(slots),
+            torch.tensor([*map(len, sequences)], dtype=torch.int32),
+        )
+        variant = Variant.covering(self.sampler.variant(searches[n]) for n in live)
+        step = self.step([each.to(self.device) for each in inputs], variant)
+        tokens, report = step.tokens.tolist(), step.report.cpu().numpy()
+        assert all(0 <= token < self.limits.vocab_size for token in tokens)
+        parents = range(len(slots)) if step.parents is None else step.parents.tolist()
+        for key, slot, parent, token in zip(keys, slots, parents, tokens, strict=False):
+            assert keys[parent][0] == key[0]
+            rows[key] = slot, [*sequences[parent], token]
+        return [
+            (searches[n], searches[n].running, report[[key[0] == n for key in keys] + [False]])
+            for n in live
+        ]
+
+    def step(self, inputs, variant):
+        return self.sampler.step(*inputs, variant)
+
+
+def _read(reports):
+    for search, indices, report in reports:
+        search.update(indices, report)
+    return []
+
+
+def token_ids(search):
+    assert search.error is None
+    return [output.token_ids for output in search.outputs()]
