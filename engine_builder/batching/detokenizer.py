@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
-    from tokenizers.decoders import DecodeStream
 
+_REPLACEMENT = "\ufffd"
 # No character takes more tokens than it has bytes.
 _CHARACTER_TOKENS = 4
 # The library decodes again all the tokens that have given no text yet, so they are kept few.
@@ -33,10 +33,7 @@ class TextStream:
     ) -> None:
         self._has_text, self._tokenizer = detokenizer.has_text, detokenizer.tokenizer
         self._stop, self._held, self.stopped = stop, "", False
-        # The last tokens whose text is out, and those since.
-        self._context = [*filter(self._has_text, prompt[-_MAX_PENDING:])]
-        self._pending: list[int] = []
-        self._stream = self._new_stream()
+        self._start([*filter(self._has_text, prompt[-_MAX_PENDING:])], [])
 
     def add(self, token: int) -> str:
         """The text that can now be shown. If it met a stop string, `stopped` is then true."""
@@ -46,17 +43,19 @@ class TextStream:
         """The rest: what might have begun a stop string, and U+FFFD for half a character."""
         if self.stopped:
             return ""
-        text = self._up_to_stop(self._take(len(self._pending)))
+        text = self._up_to_stop(self._pending_text())
         return text + self._held
 
-    def _new_stream(self) -> "DecodeStream":
+    def _start(self, before: list[int], pending: list[int]) -> None:
+        """Starts a stream after `before`. Only the last character of `pending` is yet to show."""
         from tokenizers.decoders import DecodeStream
 
         # A token's text can depend on the one before, so the stream starts from a whole character.
-        ends = (self._context[-count:] for count in range(1, _CHARACTER_TOKENS + 1))
-        whole = (end for end in ends if "\ufffd" not in (self._tokenizer.decode(end) or "\ufffd"))
-        self._context = next(whole, [])
-        return DecodeStream(self._context)
+        decode = self._tokenizer.decode
+        ends = (before[-count:] for count in range(1, _CHARACTER_TOKENS + 1))
+        whole = (end for end in ends if (text := decode(end)) and _REPLACEMENT not in text)
+        self._context, self._pending, self._shown = next(whole, []), pending, decode(pending)[:-1]
+        self._stream = DecodeStream(self._context + pending)
 
     def _decode(self, token: int) -> str:
         self._pending.append(token)
@@ -65,34 +64,28 @@ class TextStream:
         except Exception:
             # With byte fallback, a stray byte spoils the bytes before it, whose text is out. The
             # library then raises a bare Exception.
-            self._context = []
-            return self._restart(len(self._pending))
-        if text is not None:
-            self._context = (self._context + self._pending)[-_CHARACTER_TOKENS:]
-            self._pending = []
-        elif len(self._pending) >= _MAX_PENDING:
-            return self._restart(self._character_boundary())
-        return text or ""
+            return self._restart()
+        if text is None:
+            return self._restart() if len(self._pending) >= _MAX_PENDING else ""
+        text = text.removeprefix(self._shown)
+        self._context = (self._context + self._pending)[-_CHARACTER_TOKENS:]
+        self._pending, self._shown = [], ""
+        return text
 
-    def _character_boundary(self) -> int:
-        """A count of pending tokens that ends between two characters, and not in the last one."""
-        decode, pending = self._tokenizer.decode, self._pending
-        counts, whole = range(len(pending) - _CHARACTER_TOKENS, 0, -1), decode(pending)
-        clean = (n for n in counts if decode(pending[:n]) + decode(pending[n:]) == whole)
-        return next(clean, counts[0])
+    def _restart(self) -> str:
+        """Gives all the pending text, but for a last character that may yet become whole."""
+        text, last = self._pending_text(), self._pending[-_CHARACTER_TOKENS:]
+        if not self._tokenizer.decode(last).endswith(_REPLACEMENT):
+            self._start(last, [])
+            return text
+        self._start([], last)
+        return text[:-1]
 
-    def _restart(self, count: int) -> str:
-        text = self._take(count)
-        rest, self._pending = self._pending, []
-        self._stream = self._new_stream()
-        return text + "".join(map(self._decode, rest))
-
-    def _take(self, count: int) -> str:
-        """The text of the first `count` pending tokens, whole characters or not."""
-        decode, taken = self._tokenizer.decode, self._pending[:count]
-        before, text = decode(self._context), decode(self._context + taken)
-        self._context, self._pending = self._context + taken, self._pending[count:]
-        return text[len(before) :] if text.startswith(before) else decode(taken)
+    def _pending_text(self) -> str:
+        decode = self._tokenizer.decode
+        before, text = decode(self._context), decode(self._context + self._pending)
+        text = text[len(before) :] if text.startswith(before) else decode(self._pending)
+        return text.removeprefix(self._shown)
 
     def _up_to_stop(self, text: str) -> str:
         if not self._stop:

@@ -72,6 +72,11 @@ def resolve_params(
     temperature = _given(params.temperature, defaults.temperature if samples else 0.0)
     if beams:
         temperature = 0.0
+    elif width > n and not samples and params.temperature is None:
+        raise InputError(
+            f"best_of is {width} but this model decodes greedily, so all would be alike; give "
+            "use_beam_search or a temperature"
+        )
     top_k = _given(params.top_k, defaults.top_k)
     if limits.longest_item:
         min_tokens, max_tokens = 0, _catalog_length(params, limits, len(prompt))
@@ -97,7 +102,7 @@ def resolve_params(
         no_repeat_ngram_size=ngram_size,
         length_penalty=_given(params.length_penalty, defaults.length_penalty),
         early_stopping=_given(params.early_stopping, defaults.early_stopping),
-        logprobs=params.logprobs,
+        logprobs=params.logprobs and min(params.logprobs, limits.vocab_size),
         stop=tuple(stop),
         end_tokens=tuple(end_tokens),
         # As in transformers, a longer prompt has taken the first token's place.

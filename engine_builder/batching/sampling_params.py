@@ -66,7 +66,7 @@ class SamplingParams:
         if self.use_beam_search and (self.truncates or self.temperature not in (None, 0, 1)):
             raise InputError(
                 f"use_beam_search does not sample, but temperature is {self.temperature}, top_k "
-                f"{self.top_k} and top_p {self.top_p}; leave those out, or use_beam_search"
+                f"{self.top_k} and top_p {self.top_p}; leave those out, or search without beams"
             )
 
     @property
@@ -95,8 +95,8 @@ def _checked(name: str, value: Any) -> Any:
 
 
 def _number(name: str, value: Any, kind: type, least: float, most: float) -> Any:
-    is_number = isinstance(value, Integral if kind is int else Real) and not isinstance(value, bool)
-    if not is_number or not least <= value <= most:
+    is_number = issubclass(type(value), Integral if kind is int else Real)
+    if not is_number or type(value) is bool or not least <= value <= most:
         noun = "an integer" if kind is int else "a number"
         raise _bad(name, value, f"{noun} from {least} to {most}")
     return kind(value)

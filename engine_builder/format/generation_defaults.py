@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, TypeAdapter, ValidationError
 
 from ..errors import BuildError
 
@@ -20,21 +20,21 @@ class GenerationDefaults:
     forced_eos_token_id: int | None = None
     bad_words_ids: list[list[int]] = field(default_factory=list)
     suppress_tokens: list[int] = field(default_factory=list)
-    stop_strings: list[str] = field(default_factory=list)
+    stop_strings: list[Annotated[str, Field(min_length=1)]] = field(default_factory=list)
     # The two lengths count the decoder's prompt too.
     max_length: int | None = None
     min_length: int = 0
-    max_new_tokens: int | None = None
+    max_new_tokens: PositiveInt | None = None
     min_new_tokens: int | None = None
     do_sample: bool = False
-    temperature: float = 1.0
+    temperature: Annotated[float, Field(ge=0)] = 1.0
     top_k: int = 0
-    top_p: float = 1.0
-    repetition_penalty: float = 1.0
-    no_repeat_ngram_size: int = 0
-    num_beams: int = 1
-    num_return_sequences: int = 1
-    length_penalty: float = 1.0
+    top_p: Annotated[float, Field(ge=0, le=1)] = 1.0
+    repetition_penalty: PositiveFloat = 1.0
+    no_repeat_ngram_size: NonNegativeInt = 0
+    num_beams: PositiveInt = 1
+    num_return_sequences: PositiveInt = 1
+    length_penalty: Annotated[float, Field(ge=-20, le=20)] = 1.0
     early_stopping: EarlyStopping = False
     renormalize_logits: bool = False
 
@@ -43,7 +43,8 @@ _HONOURED = {each.name for each in fields(GenerationDefaults)}
 # These name the model's input tokens, or say how transformers runs it and what it returns.
 _HARMLESS = {"bos_token_id", "pad_token_id", "decoder_start_token_id", "transformers_version"}
 _HARMLESS |= {"use_cache", "max_cache_len", "prefill_chunk_size", "disable_compile", "low_memory"}
-_HARMLESS_PREFIXES = ("_", "output_", "return_", "cache_", "compile_", "assistant", "num_assistant")
+_HARMLESS |= {"num_assistant_tokens", "num_assistant_tokens_schedule", "target_lookbehind"}
+_HARMLESS_PREFIXES = ("_", "output_", "return_", "cache_", "compile_", "assistant_")
 # The settings that do nothing at 1. The others do nothing at 0.
 _OFF_AT_ONE = {"typical_p", "encoder_repetition_penalty", "num_beam_groups", "guidance_scale"}
 # A catalog alone says which tokens may follow, and where a sequence ends.
@@ -54,8 +55,7 @@ _REPLACED_BY_CATALOG |= {"no_repeat_ngram_size"}
 
 def read_generation_defaults(settings: Mapping[str, Any], vocab_size: int) -> GenerationDefaults:
     """`settings` is the parsed `generation_config.json`. Raises `BuildError`."""
-    given = {name: value for name, value in settings.items() if name in _HONOURED}
-    given = {name: value for name, value in given.items() if value is not None}
+    given = {name: settings[name] for name in _HONOURED if settings.get(name) is not None}
     for name in given.keys() & {"eos_token_id", "stop_strings"}:
         given[name] = _listed(given[name])
     if "forced_eos_token_id" in given:

@@ -92,3 +92,63 @@ def _read(reports):
 def token_ids(search):
     assert search.error is None
     return [output.token_ids for output in search.outputs()]
+
+
+def table_model(vocab_size, seed=0, scale=2.0):
+    """Logits that depend on the last token and the length, and are the same in any batch."""
+    generator = torch.Generator().manual_seed(seed)
+    table = torch.randn(61, vocab_size, generator=generator) * scale
+    return lambda sequences: table[[(each[-1] + 7 * len(each)) % 61 for each in sequences]]
+
+
+class TinyModel:
+    """A seeded GPT-2 or BART. It runs in float64, so that a batch's size changes no fp32 logit."""
+
+    VOCAB_SIZE = 24
+
+    def __init__(self, kind):
+        import transformers as hf
+
+        torch.manual_seed(0)
+        common = {"vocab_size": self.VOCAB_SIZE, "bos_token_id": None, "eos_token_id": None}
+        if kind == "gpt2":
+            config = hf.GPT2Config(n_embd=16, n_layer=1, n_head=2, initializer_range=0.4, **common)
+            model = hf.GPT2LMHeadModel(config)
+        else:
+            sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 16}
+            sizes = {f"{side}_{k}": v for side in ("encoder", "decoder") for k, v in sizes.items()}
+            config = hf.BartConfig(
+                d_model=16, init_std=0.4, forced_eos_token_id=None, **sizes, **common
+            )
+            model = hf.BartForConditionalGeneration(config)
+        self.model, self._has_encoder = model.double().eval(), kind == "bart"
+
+    def request(self, params, source):
+        """BART starts from token 2, which also ends its sequences."""
+
+        @torch.no_grad()
+        def logits(sequences):
+            inputs = {"input_ids": torch.tensor(sequences)}
+            if self._has_encoder:
+                sources = torch.tensor([source] * len(sequences))
+                inputs = {"input_ids": sources, "decoder_input_ids": inputs["input_ids"]}
+            return self.model(**inputs, use_cache=False).logits[:, -1].float()
+
+        return params, [2] if self._has_encoder else source, logits
+
+    def generate(self, source, **settings):
+        """transformers' new tokens for each sequence, and its scores if it used beams."""
+        ids = torch.tensor([source])
+        found = self.model.generate(
+            ids,
+            attention_mask=torch.ones_like(ids),
+            pad_token_id=1,
+            return_dict_in_generate=True,
+            output_scores=True,
+            **settings,
+        )
+        new = found.sequences[:, 1 if self._has_encoder else len(source) :].tolist()
+        if settings.get("num_beams", 1) == 1:
+            return new, None
+        lengths = (found.beam_indices >= 0).sum(1).tolist()
+        return [each[:n] for each, n in zip(new, lengths, strict=True)], found.sequences_scores

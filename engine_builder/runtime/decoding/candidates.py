@@ -1,4 +1,4 @@
-"""The tokens that each row may go on with, and how beams choose among them."""
+"""The tokens that each row may go on with, and how a row or a request's beams choose one."""
 
 import math
 from typing import NamedTuple
@@ -7,6 +7,8 @@ import numpy as np
 import torch
 
 from ...format.catalog import Catalog
+from .rows import Row, Variant
+from .sampling import sample
 
 
 class Candidates(NamedTuple):
@@ -18,8 +20,15 @@ class Candidates(NamedTuple):
     # The catalog's node that each leads to.
     nodes: torch.Tensor
 
-    def pick(self, parents: torch.Tensor, columns: torch.Tensor) -> "Candidates":
-        return Candidates(*(each[parents, columns] for each in self))
+
+class Choice(NamedTuple):
+    """One of the `Candidates` for each row, and the row that it came from. Each is [rows]."""
+
+    scores: torch.Tensor
+    tokens: torch.Tensor
+    ends: torch.Tensor
+    nodes: torch.Tensor
+    parents: torch.Tensor
 
 
 def best_tokens(scores: torch.Tensor, end_tokens: torch.Tensor, width: int) -> Candidates:
@@ -49,21 +58,40 @@ class Trie:
         return Candidates(allowed, tokens, self._fan_out[children] == 0, children)
 
 
-def rank_beams(
-    candidates: Candidates, beams: torch.Tensor, width: int
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Gives beam i its request's i-th best candidate: of those that go on, and then of all.
+def choose_alone(
+    scores: torch.Tensor,
+    children: Candidates | None,
+    row: Row[torch.Tensor],
+    lengths: torch.Tensor,
+    variant: Variant,
+) -> Choice:
+    """Each row's own choice, greedy or sampled: of the catalog's `children`, or of all tokens."""
+    scores = children.scores if children else scores
+    best, column = scores.max(1, keepdim=True)
+    if variant.samples:
+        drawn = sample(scores, best, row, lengths, variant)
+        column = torch.where(row.temperature > 0, drawn, column)
+    own, column = torch.arange(len(scores), device=scores.device), column[:, 0]
+    if children:
+        return Choice._make([*(each[own, column] for each in children), own])
+    # The host tells an end token by itself.
+    return Choice(best[:, 0], column, torch.zeros_like(own, dtype=torch.bool), own * 0, own)
 
-    Returns the candidates' scores, rows and columns, each [2, rows]. `beams` is each row's place
-    in its request, whose rows are adjacent, and `width` is at least that of every request.
+
+def choose_beams(candidates: Candidates, row: Row[torch.Tensor], width: int) -> list[Choice]:
+    """Gives beam i its request's i-th best candidate: first of those that go on, then of all.
+
+    A request's rows are adjacent and in order, and `width` is at least that of every request.
     """
-    scores, rows = candidates.scores, len(beams)
-    kept = min(width, scores.shape[1])
-    both = torch.stack([scores.masked_fill(candidates.ends, -math.inf), scores])
+    totals = (candidates.scores + row.score).nan_to_num_(-math.inf, neginf=-math.inf)
+    both = torch.stack([totals.masked_fill(candidates.ends, -math.inf), totals])
+    kept, beams = min(width, totals.shape[1]), row.beam[:, 0].clamp(min=0)
     best, columns = (each.flatten(1) for each in both.topk(kept))
     # A sort by score and then by request leaves each request's candidates where its rows' were.
-    first_rows = torch.arange(rows, device=beams.device) - beams
+    first_rows = torch.arange(len(beams), device=beams.device) - beams
     order = best.argsort(dim=1, descending=True, stable=True)
     by_request = first_rows.int()[order // kept].argsort(dim=1, stable=True)
     chosen = order.gather(1, by_request.index_select(1, first_rows * kept + beams))
-    return best.gather(1, chosen), chosen // kept, columns.gather(1, chosen)
+    parents, columns = chosen // kept, columns.gather(1, chosen)
+    fields = best.gather(1, chosen), *(each[parents, columns] for each in candidates[1:]), parents
+    return [*map(Choice._make, zip(*fields, strict=True))]

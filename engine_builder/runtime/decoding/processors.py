@@ -62,7 +62,7 @@ def constrain(
 ) -> None:
     """Keeps a short sequence from ending. A forced token gets the score 0, and no rival."""
     _ban(scores, end_tokens.clamp(min=0), (end_tokens >= 0) & (lengths < row.min_length))
-    forced = torch.where(lengths == 1, row.forced_first, -1)
+    forced = row.forced_first.masked_fill(lengths != 1, -1)
     forced = torch.where(lengths == row.last_length, row.forced_last, forced)
     is_forced, token = forced >= 0, forced.clamp(min=0)
     score = scores.gather(1, token).masked_fill_(is_forced, 0)

@@ -9,28 +9,31 @@ T = TypeVar("T")
 
 
 class Row(NamedTuple, Generic[T]):
-    """Numbers on the host, and [rows, 1] tensors in a step. The defaults are plain greedy."""
+    """Numbers on the host, and [rows, 1] tensors in a step."""
 
-    temperature: T = 0
-    top_p: T = 1
-    repetition_penalty: T = 1
+    temperature: T
+    top_p: T
+    repetition_penalty: T
     # A beam's sum of log-probabilities. It changes at each step.
-    score: T = 0
+    score: T
     # From here on they are integers. This one is the catalog's node, and changes at each step.
-    node: T = 0
+    node: T
     # The row's place among its request's beams, or -1.
-    beam: T = -1
-    top_k: T = 0
-    random_key: T = 0
-    ngram_size: T = 0
+    beam: T
+    top_k: T
+    random_key: T
+    ngram_size: T
     # The length from which the row may end, and that at which it gets `forced_last`.
-    min_length: T = 0
-    last_length: T = 0
+    min_length: T
+    last_length: T
     # Tokens, or -1.
-    forced_first: T = -1
-    forced_last: T = -1
+    forced_first: T
+    forced_last: T
 
 
+GREEDY = Row._make([0] * len(Row._fields))._replace(
+    top_p=1, repetition_penalty=1, beam=-1, forced_first=-1, forced_last=-1
+)
 SCORE, NODE = Row._fields.index("score"), Row._fields.index("node")
 
 

@@ -14,10 +14,9 @@ from ...format.catalog import Catalog
 from ...format.generation_defaults import GenerationDefaults
 from ..transfers import to_device
 from . import report as columns
-from .candidates import Candidates, Trie, best_tokens, rank_beams
+from .candidates import Choice, Trie, best_tokens, choose_alone, choose_beams
 from .processors import BadWords, ban_repeated_ngrams, constrain, penalise_repeats
-from .rows import NODE, SCORE, Row, Variant, unpack
-from .sampling import sample
+from .rows import GREEDY, NODE, SCORE, Row, Variant, unpack
 from .search import Search
 
 
@@ -37,6 +36,8 @@ class Sampler:
     Call `add` and `step` on one stream.
     """
 
+    # Its state is then writable both in inference mode and outside it.
+    @torch.inference_mode(False)
     def __init__(
         self,
         defaults: GenerationDefaults,
@@ -56,7 +57,7 @@ class Sampler:
         words += [[token] for token in defaults.suppress_tokens]
         self._bad_words = BadWords(words, device) if words and not catalog else None
         self._no_end_tokens = [-1] * (len(ends) + MAX_STOPS)
-        greedy = torch.tensor([*Row(), *self._no_end_tokens], dtype=torch.float64, device=device)
+        greedy = torch.tensor([*GREEDY, *self._no_end_tokens], dtype=torch.float64, device=device)
         self._table = greedy.repeat(slots + 1, 1)
         self._history = torch.zeros(slots + 1, limits.max_seq_len, dtype=torch.int32, device=device)
 
@@ -121,47 +122,48 @@ class Sampler:
 
         slots, lengths = slots.long(), lengths.long()[:, None]
         row, end_tokens = unpack(self._table.index_select(0, slots))
-        stored = self._history[:, : variant.history]
-        history = stored.index_select(0, slots).long() if variant.history else None
+        history = self._history[slots, : variant.history].long() if variant.history else None
         report[:, columns.PEAK] = logits.amax(1)
-        logprobs = None
-        if variant.logprobs or variant.beam_width:
-            logprobs = logits.log_softmax(1, dtype=torch.float32)
-        if logprobs is not None and variant.beam_width:
-            # transformers penalises a beam's log-probabilities, but any other row's logits.
-            scores = torch.where(row.beam >= 0, logprobs, logits)
-        else:
-            scores = logits.to(torch.float32, copy=True)
+        scores, logprobs = _scores(logits, row, variant)
         self._process(scores, row, end_tokens, history, lengths, variant)
 
         children = self._trie.children(scores, row.node) if self._trie else None
-        choice = _choose(scores, children, row, lengths, variant)
-        parents = own = torch.arange(len(logits), device=self._device)
+        choice = choose_alone(scores, children, row, lengths, variant)
         if variant.beam_width:
-            beams = row.beam[:, 0]
-            if self._renormalises:
-                children = children and children._replace(scores=children.scores.log_softmax(1))
-                scores = scores if children else scores.log_softmax(1)
             candidates = children or best_tokens(scores, end_tokens, variant.beam_width)
-            (parents, chosen), runner = _extend_beams(candidates, row, variant.beam_width)
-            parents = torch.where(beams >= 0, parents, own)
-            pairs = zip(chosen, choice, strict=True)
-            choice = Candidates(*(torch.where(beams >= 0, *pair) for pair in pairs))
-            report[:, columns.CANDIDATE] = _describe(*runner, row, logprobs)
-            self._table[:, SCORE].index_copy_(0, slots, choice.scores.double())
-        report[:, columns.CHOICE] = _describe(parents, choice, row, logprobs)
+            if self._renormalises:
+                total = (children.scores if children else scores).logsumexp(1, keepdim=True)
+                candidates.scores.sub_(total)
+            running, best = choose_beams(candidates, row, variant.beam_width)
+            is_beam = row.beam[:, 0] >= 0
+            pairs = zip(running, choice, strict=True)
+            choice = Choice._make(torch.where(is_beam, *pair) for pair in pairs)
+            report[:, columns.CANDIDATE] = _describe(best, row, logprobs)
+        report[:, columns.CHOICE] = _describe(choice, row, logprobs)
         if logprobs is not None and variant.logprobs:
             top = logprobs.topk(count := min(MAX_LOGPROBS, logprobs.shape[1]))
             report[:, columns.TOP_TOKENS][:, :count] = top.indices
             report[:, columns.TOP_LOGPROBS][:, :count] = top.values
+        self._advance(slots, choice, history, lengths, variant)
+        return Step(choice.tokens, choice.parents if variant.beam_width else None, report)
 
+    def _advance(
+        self,
+        slots: torch.Tensor,
+        choice: Choice,
+        history: torch.Tensor | None,
+        lengths: torch.Tensor,
+        variant: Variant,
+    ) -> None:
+        if variant.beam_width:
+            self._table[:, SCORE].index_copy_(0, slots, choice.scores.double())
         if self._trie:
             self._table[:, NODE].index_copy_(0, slots, choice.nodes.double())
         if history is not None:
+            # A row that needs no history may be longer than what the variant sees.
             places = lengths.clamp(0, variant.history - 1)
-            history = history[parents].scatter_(1, places, choice.tokens[:, None])
-            stored.index_copy_(0, slots, history.int())
-        return Step(choice.tokens, parents if variant.beam_width else None, report)
+            history = history[choice.parents].scatter_(1, places, choice.tokens[:, None])
+            self._history[:, : variant.history].index_copy_(0, slots, history.int())
 
     def _process(
         self,
@@ -220,41 +222,21 @@ def _round_up(size: int, least: int) -> int:
     return least if size else 0
 
 
-def _choose(
-    scores: torch.Tensor,
-    children: Candidates | None,
-    row: Row[torch.Tensor],
-    lengths: torch.Tensor,
-    variant: Variant,
-) -> Candidates:
-    """Each row's own choice, greedy or sampled."""
-    scores = children.scores if children else scores
-    best, column = scores.max(1, keepdim=True)
-    if variant.samples:
-        column = torch.where(
-            row.temperature > 0, sample(scores, best, row, lengths, variant), column
-        )
-    if children:
-        return Candidates(*(each.gather(1, column)[:, 0] for each in children))
-    zeros = torch.zeros_like(column[:, 0])
-    return Candidates(best[:, 0], column[:, 0], zeros.bool(), zeros)
-
-
-def _extend_beams(
-    candidates: Candidates, row: Row[torch.Tensor], width: int
-) -> list[tuple[torch.Tensor, Candidates]]:
-    totals = (candidates.scores + row.score).nan_to_num_(-math.inf, neginf=-math.inf)
-    candidates = candidates._replace(scores=totals)
-    ranked = rank_beams(candidates, row.beam[:, 0].clamp(min=0), width)
-    return [
-        (parents, candidates.pick(parents, picked)._replace(scores=scores))
-        for scores, parents, picked in zip(*ranked, strict=True)
-    ]
+def _scores(
+    logits: torch.Tensor, row: Row[torch.Tensor], variant: Variant
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """An fp32 copy to penalise, and the log-probabilities if any row needs them."""
+    if not variant.logprobs and not variant.beam_width:
+        return logits.to(torch.float32, copy=True), None
+    logprobs = logits.log_softmax(1, dtype=torch.float32)
+    # transformers penalises a beam's log-probabilities, but any other row's logits.
+    return torch.where(row.beam >= 0, logprobs, logits), logprobs
 
 
 def _describe(
-    parents: torch.Tensor, choice: Candidates, row: Row[torch.Tensor], logprobs: torch.Tensor | None
+    choice: Choice, row: Row[torch.Tensor], logprobs: torch.Tensor | None
 ) -> torch.Tensor:
-    logprob = choice.scores if logprobs is None else logprobs[parents, choice.tokens]
-    fields = choice.tokens, row.beam[parents, 0], choice.scores, logprob, choice.ends
+    """The report's five columns. What the variant does not compute is never read."""
+    logprob = choice.scores if logprobs is None else logprobs[choice.parents, choice.tokens]
+    fields = choice.tokens, row.beam[choice.parents, 0], choice.scores, logprob, choice.ends
     return torch.stack([field.float() for field in fields], 1)

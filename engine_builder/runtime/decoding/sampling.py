@@ -14,7 +14,8 @@ from .rows import Row, Variant
 _BLOCK = 512
 # Top-p finds its cutoff in two rounds of this many bins. They span 32 below the best score, in
 # steps of 2**-17, which is four roundings of an fp32 logit of that size.
-_BINS = 2048
+_BIN_BITS = 11
+_BINS = 2**_BIN_BITS
 _STEPS_PER_UNIT = _BINS**2 // 32
 # SplitMix64's constants, as signed integers.
 _GAMMA = 0x9E3779B97F4A7C15 - 2**64
@@ -48,8 +49,9 @@ def _top_p_cutoff(scores: torch.Tensor, top_p: torch.Tensor) -> torch.Tensor:
     mass = scores.exp().double()
     # Tokens too unlikely to matter are spread over the last bins, as adds to one bin would queue.
     spread = torch.arange(scores.shape[1], device=scores.device) % 128 * (_BINS + 1)
-    depth = torch.fmin(scores * -_STEPS_PER_UNIT, _BINS**2 - 1 - spread).long()
-    coarse, fine = depth // _BINS, depth % _BINS
+    # fmin drops NaN, so a failed row stays inside the histogram.
+    depth = torch.fmin(scores * -_STEPS_PER_UNIT, (_BINS**2 - 1 - spread).float()).long()
+    coarse, fine = depth >> _BIN_BITS, depth & (_BINS - 1)
     outer, missing = _bin_that_reaches(mass.sum(1, keepdim=True) * top_p, coarse, mass)
     inner, _ = _bin_that_reaches(missing, fine, mass.masked_fill_(coarse != outer, 0))
     cutoff = (outer * _BINS + inner + 1) / -_STEPS_PER_UNIT

@@ -151,8 +151,7 @@ class _Samples(Search):
             if not math.isfinite(score):
                 raise _nothing_allowed(len(self.tokens(index)))
             sequence.add(int(token), logprob, bool(ends), row)
-            if sequence.output.finish_reason:
-                self.running = [other for other in self.running if other != index]
+        self.running = [i for i in self.running if not self._sequences[i].output.finish_reason]
         if not self.running and not self._results:
             ranked = sorted(
                 self._sequences, key=lambda each: -(each.output.cumulative_logprob or 0)
