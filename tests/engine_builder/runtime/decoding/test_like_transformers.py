@@ -33,7 +33,7 @@ MODELS = {
     "translator": ("bart", TRANSLATOR),
     "bad words": ("gpt2", TRANSLATOR),
 }
-SOURCE, ENDS = [4, 9], [2, 6, 15]
+SOURCE, ENDS = [9, 9], [2, 6, 15]
 RENAMED = {
     "max_tokens": "max_new_tokens",
     "min_tokens": "min_new_tokens",
