@@ -105,6 +105,10 @@ class Form:
     # "alibi", "softcap" or "deberta". PyTorch's FlashAttention-2 has none, and is timed without.
     term: str = ""
 
+    @property
+    def peer(self) -> str:
+        return f"flashattention-2, no {self.term}" if self.term else "flashattention-2"
+
 
 QWEN3 = Form("Qwen3-0.6B", 16, 8, 128, causal=True)
 FORMS = (
@@ -188,8 +192,7 @@ def variants(bench: Bench, form: Form, workloads: Sequence[Workload]) -> None:
         queries = torch.randperm(workload.length, device=bench.device)[:_CHECKED_QUERIES]
         calls = {"serrate": (operands.serrate, form)}
         if bench.device != "cpu":
-            name = f"flashattention-2, no {form.term}" if form.term else "flashattention-2"
-            calls[name] = (operands.flash, replace(form, term=""))
+            calls[form.peer] = (operands.flash, replace(form, term=""))
         for name, (call, its_form) in calls.items():
             own, exact = (
                 operands.plain(its_form, queries, dtype)

@@ -1,9 +1,11 @@
 """The tables of single ops, and of 2:4 sparsity."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from ..harness.job import Row
 from ..harness.results import Results
+from ..ops.attention import FORMS
 from ..ops.sparse import ALGORITHMS
 from .cells import (
     Lines,
@@ -131,6 +133,21 @@ def _long_attention(parts: Parts) -> Lines:
         ]
 
 
+def _variants(parts: Parts) -> Lines:
+    yield ["Layer", "Batch x length", "FlashAttention-2", "Serrate", "Speed-up"]
+    for form in FORMS:
+        results = replace(parts["variants"], rows=parts["variants"].where(job=form.name))
+        for name in workloads_in(results.rows):
+            ours, theirs = median_us(results, name, "serrate"), fastest(results, name, form.peer)
+            title = form.name + (f", with {form.term}" if form.term else "")
+            yield [
+                title,
+                name,
+                *map(number, (best_us(theirs), ours)),
+                quotient(best_us(theirs), ours),
+            ]
+
+
 def _stored_bias(parts: Parts) -> Lines:
     ops, results = ("relative_position_bias", "relative_attention_bias"), parts["attention"]
     yield [
@@ -218,6 +235,7 @@ def _pruned(parts: Parts) -> Lines:
 OP_TABLES = {
     "attention": _attention,
     "long_attention": _long_attention,
+    "variants": _variants,
     "stored_bias": _stored_bias,
     "moves": _moves,
     "bmm": _bmm,

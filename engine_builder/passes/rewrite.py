@@ -70,7 +70,7 @@ def rewrite_source(
     collapse_layouts(graph)
     padding, masks = find_padding(graph, fusion.layers, rules, limits)
     trusted = {id(layer.node) for layer in fusion.layers}
-    computed = [] if alone else watch_computed_values(graph, trusted)
+    computed = [] if alone else watch_computed_values(graph, trusted, rules, limits)
     notes = ["attention: left as written (--no-fusion)"] if options.no_fusion else fusion.notes()
     pads_right = options.padding_side == "right" or fusion.needs_right_padding
     if pads_right:

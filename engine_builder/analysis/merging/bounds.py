@@ -126,6 +126,9 @@ class Bounds:
             has_one = self._first_not.get(inputs[0].name) == 0 and 0 not in axes
             has_one = has_one and math.prod(summed) == math.prod(shape[1:])
             return Interval(int(has_one), math.prod(summed))
+        if op == "CumSum" and not is_float(result.dtype) and self[inputs[0]] == (0, 1):
+            shape, axis = inputs[0].shape, self.value(inputs[1])
+            return Interval(0, shape[axis]) if shape and isinstance(axis, int) else _ANY
         if op in ("Add", "Sub", "Mul", "Max", "Min", "Clip", "Range", "Mod"):
             found = self._arithmetic(node)
             return found if all(map(_is_modest, found)) else _ANY

@@ -135,6 +135,23 @@ def test_an_index_that_the_model_computes_is_checked(tmp_path, backend):
         engine.run({"x": np.array([4])})
 
 
+@pytest.mark.parametrize(("scale", "checked"), [(1, False), (2, True)])
+def test_a_count_of_tokens_is_checked_only_if_it_can_pass_its_table(tmp_path, scale, checked):
+    body = f"""g (bool[n, length] x) => (float[n, length] y) {{
+        table = Constant<value = float[9] {{0, 1, 2, 3, 4, 5, 6, 7, 8}}>()
+        axis = Constant<value = int64 {{1}}>()  scale = Constant<value = int64 {{{scale - 1}}}>()
+        real = Cast<to = 7>(x)  count = CumSum(real, axis)
+        skipped = Not(x)  holes = Cast<to = 7>(skipped)  gaps = CumSum(holes, axis)
+        more = Mul(gaps, scale)  twice = Add(more, more)
+        place = Add(count, twice)  y = Gather(table, place) }}"""
+    engine = load_engine(build_engine(write_model(tmp_path, body), max_seq_len=8, no_check=True))
+    assert bool(engine.config.value_rules) == checked
+    assert engine.run({"x": np.ones((1, 8), bool)})["y"].tolist() == [[*range(1, 9)]]
+    if checked:
+        with pytest.raises(InputError, match="Gather"):
+            engine.run({"x": np.zeros((1, 8), bool)})
+
+
 def test_inputs_that_need_gradients_and_autocast_change_nothing(tmp_path):
     body = "g (float[n, 8] x) => (float[n, n] y) { t = Transpose(x)  y = MatMul(x, t) }"
     engine = load_engine(build_engine(write_model(tmp_path, body), backend="torch"))
