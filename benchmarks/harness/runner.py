@@ -7,6 +7,7 @@ runner's own process must not have used CUDA.
 import multiprocessing
 import os
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -20,8 +21,9 @@ from typing import Any, Literal
 
 from .job import Bench, Job, Row, SkippedError
 
-# For the kernels that a suspended job has already queued.
-_DRAIN_SECONDS = 0.3
+# A suspended job's queued kernels still run, and would halve the speed of the job that is timed.
+_LEAST_DRAIN_SECONDS, _MOST_DRAIN_SECONDS = 0.3, 30
+_UTILISATION = ("nvidia-smi", "--query-gpu=utilization.gpu", "--format=csv,noheader,nounits")
 
 State = Literal["queued", "working", "needing", "asking", "alone", "done", "failed"]
 
@@ -139,7 +141,8 @@ class Runner:
         others, since = self._in("working"), time.monotonic()
         for other in others:
             other.send_signal(signal.SIGSTOP)
-        time.sleep(_DRAIN_SECONDS if others else 0)
+        if others:
+            self._drain()
         for worker in self._asking():
             if time.monotonic() >= deadline:
                 break
@@ -159,6 +162,13 @@ class Runner:
         for other in others:
             other.suspended += time.monotonic() - since
             other.send_signal(signal.SIGCONT)
+
+    def _drain(self) -> None:
+        time.sleep(_LEAST_DRAIN_SECONDS)
+        ends = time.monotonic() + _MOST_DRAIN_SECONDS
+        while self.device == "cuda" and int(subprocess.check_output(_UTILISATION).split()[0]):
+            if time.monotonic() > ends:
+                raise RuntimeError("the GPU stays busy with every job suspended; free it")
 
     def _listen(self, workers: Sequence[_Worker]) -> None:
         ready = wait([worker.pipe for worker in workers], timeout=0.1)

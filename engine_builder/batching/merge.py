@@ -5,7 +5,7 @@ the right. A request's share of an output is that output's shape at the request'
 """
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import pairwise
 from typing import Any
@@ -110,7 +110,7 @@ class Merger:
         """The request that has only the sequences from `start` up to `stop`."""
         return next(self.cuts(inputs, [start, stop]))
 
-    def cuts(self, inputs: Arrays, bounds: Sequence[int]) -> Iterator[dict[str, np.ndarray]]:
+    def cuts(self, inputs: Arrays, bounds: Iterable[int]) -> Iterator[dict[str, np.ndarray]]:
         """The request's sequences from each bound up to the next."""
         starts = self.layout.row_starts(inputs)
         for start, stop in pairwise(bounds):

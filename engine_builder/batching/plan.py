@@ -1,7 +1,7 @@
 """Decides what fits in one run: which requests may share it, and where to cut a large one."""
 
 import math
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -56,6 +56,9 @@ class Planner:
         self._cuts = (record.cuttable or record.batchable) and self._has_sequences
         self._condition = record.merging_condition
         self._rules, self._layout = InputRules(config), self.merger.layout
+        # With --min-shapes, a part of a valid request may be too small to run.
+        least = dict.fromkeys(self._layout.rows, 0) | self._layout.sequences
+        self._any_part_runs = all(config.limits.dims[d].min <= 1 + n for d, n in least.items())
         self._most = [(dim, span.max) for dim, span in config.limits.dims.items()]
         # The inputs' names and shapes -> their untrimmed load and merging key.
         self._by_shapes: dict[tuple, tuple[Load, Hashable]] = {}
@@ -90,9 +93,18 @@ class Planner:
                 raise InputError(refusal)
             # The engine's own count of tokens may be lower, and decides.
             return Plan([whole._replace(key=None)])
-        parts = self.merger.cuts(inputs, self._layout.cut_points(inputs, sizes, load.sequences))
-        pieces = (self._piece(part, *self._untrimmed(self._rules.sizes(part))) for part in parts)
-        return Plan(pieces, self.merger.output_bytes(sizes))
+        bounds = self._layout.cut_points(inputs, sizes, load.sequences)
+        return Plan(self._pieces(inputs, bounds), self.merger.output_bytes(sizes))
+
+    def in_short_runs(self, plan: Plan, most_tokens: Callable[[], int]) -> Plan:
+        """Cuts further, where that provably changes no answer. A sequence is never cut."""
+        reply_bytes = plan.reply_bytes
+        if isinstance(plan.pieces, list):
+            if not self._is_divisible(whole := plan.pieces[0], most_tokens()):
+                return plan
+            reply_bytes = self.merger.output_bytes(whole.load.sizes)
+        parts = (part for piece in plan.pieces for part in self._divided(piece, most_tokens))
+        return Plan(parts, reply_bytes)
 
     def together(self, first: Load, second: Load) -> Load | None:
         """The load of both in one run, or None if that is too much."""
@@ -104,6 +116,27 @@ class Planner:
         if self._layout.trims:
             allowed = _ADDED_PADDING * (self._layout.limits.max_num_tokens or load.area)
         return load if self._fits(load, padded) and padded - load.area <= allowed else None
+
+    def _is_divisible(self, piece: Piece, most_tokens: int) -> bool:
+        is_long = piece.load.tokens > most_tokens and piece.load.sequences > 1
+        is_proved = piece.key is not None and self._any_part_runs
+        return is_long and is_proved and self._layout.can_cut(piece.inputs)
+
+    def _divided(self, piece: Piece, most_tokens: Callable[[], int]) -> Iterable[Piece]:
+        def bounds() -> Iterator[int]:
+            starts = self._layout.token_starts(piece.inputs, piece.load.sizes)
+            yield (start := 0)
+            while start < piece.load.sequences:
+                fitting = int(starts.searchsorted(starts[start] + most_tokens(), "right")) - 1
+                yield (start := max(fitting, start + 1))
+
+        if not self._is_divisible(piece, most_tokens()):
+            return [piece]
+        return self._pieces(piece.inputs, bounds())
+
+    def _pieces(self, inputs: Arrays, bounds: Iterable[int]) -> Iterator[Piece]:
+        for part in self.merger.cuts(inputs, bounds):
+            yield self._piece(part, *self._untrimmed(self._rules.sizes(part)))
 
     def _piece(self, inputs: Arrays, load: Load, key: Hashable) -> Piece:
         layout, padding = self._layout, self._layout.padding

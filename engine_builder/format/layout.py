@@ -127,6 +127,15 @@ class BatchLayout:
         """For each dimension of rows, the row at which each sequence starts, and then the end."""
         return {dim: _starts(rule, inputs) for dim, rule in self.rows.items()}
 
+    def token_starts(self, inputs: Arrays, sizes: Sizes) -> np.ndarray:
+        """How many tokens, or jagged rows, come before each sequence, and then the total."""
+        if self.trims:
+            return np.append(0, self.lengths(inputs)).cumsum()
+        if self.rows:
+            return np.sum([*self.row_starts(inputs).values()], axis=0)
+        batch, length = self.padded_shape(sizes)
+        return length * np.arange(batch + 1)
+
     def can_cut(self, inputs: Arrays) -> bool:
         """False where two inputs divide the same rows differently."""
         starts = self.row_starts(inputs)
@@ -141,7 +150,7 @@ class BatchLayout:
         # Pairs of a running total over the sequences and the most of it that a run may have.
         budgets = []
         if limits.max_num_tokens and self.trims:
-            budgets.append((np.append(0, self.lengths(inputs)).cumsum(), limits.max_num_tokens))
+            budgets.append((self.token_starts(inputs, sizes), limits.max_num_tokens))
         elif limits.max_num_tokens:
             for rows, length in limits.token_dims:
                 each = length if isinstance(length, int) else sizes[length]

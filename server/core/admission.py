@@ -3,15 +3,14 @@
 import asyncio
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
+from . import tracing
 from .errors import DeadlineError, DisconnectedError, SlowUploadError
 from .memory import Reservation
 from .repository import Repository
+from .service import ModelService
 from .statistics import SUCCESS
-
-if TYPE_CHECKING:
-    from .service import ModelService
 
 
 class Admission:
@@ -26,6 +25,7 @@ class Admission:
         repository: Repository,
         disconnected: asyncio.Future[None],
         status_of: Callable[[BaseException], int],
+        headers: tracing.Headers = (),
     ) -> None:
         """`disconnected` is done when the client leaves. `status_of` labels errors in metrics."""
         self._repository, self._disconnected, self._status_of = repository, disconnected, status_of
@@ -38,8 +38,10 @@ class Admission:
         self._seconds, self._set_by_client = self.settings.timeout, False
         self._timeout = asyncio.timeout_at(self._loop_time + self._seconds)
         self._has_deadline = True
+        self._tracing = tracing.request_span(headers)
 
     async def __aenter__(self) -> Self:
+        self._span = self._tracing.__enter__()
         await self._timeout.__aenter__()
         self._disconnected.add_done_callback(self._on_disconnect)
         return self
@@ -62,14 +64,17 @@ class Admission:
                 self._service = None
             if self._name:
                 seconds = time.perf_counter() - self._started
-                self._repository.statistics[self._name].record_request(status, seconds)
+                self._repository.recorders[self._name].record_request(status, seconds)
+            if self._span is not None:
+                tracing.end_request(self._span, self._name, status)
+                self._tracing.__exit__(None, None, None)
 
     def select(self, name: str) -> None:
         """Count the request in this model's metrics, and refuse it if the model's queue is full."""
         self._name = name
         self._repository.service(name).require_room()
 
-    def acquire(self) -> "ModelService":
+    def acquire(self) -> ModelService:
         """The selected model as it is loaded now. A reload keeps it open until the request ends."""
         self._service = self._repository.service(self._name)
         self._service.in_flight += 1

@@ -1,141 +1,48 @@
 """Gathers waiting requests into batches behind a bounded queue, and runs them on threads.
 
-There is no timer. A request joins the newest batch of its kind if that has room, and the oldest
-batch goes as soon as the engine is free. The queue is touched only by the event loop's thread.
+There is no timer. A request joins the newest batch of its kind if that has room, and a batch goes
+as soon as the engine is free. The queue is touched only by the event loop's thread.
 """
 
 import asyncio
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy as np
-
-from ...engine_builder.batching.plan import Arrays, Load, Piece, Planner
-from ...engine_builder.errors import EngineError, SerrateError
-from .errors import DeviceLostError, OverloadedError
+from ...engine_builder.batching.plan import Load, Piece
+from .executor import BatchExecutor, Job
+from .gauges import Gauges
 from .statistics import Run, Statistics
 
 # One batch runs while the next is prepared.
 _MAX_IN_FLIGHT = 2
 # Merging and launching a full batch fits in this. One that takes longer is waiting for the GPU.
 _LAUNCH_SECONDS = 0.003
-# A larger array is searched in parts, as the search takes a byte for each value.
-_SEARCHED_VALUES = 2**22
+# A run should end within this, as nothing can interrupt it.
+_RUN_SECONDS = 0.25
+# Fewer tokens would make a slow device's matmuls inefficient.
+_LEAST_RUN_TOKENS = 512
+# A piece is bulk if a run has room for fewer than this many like it.
+_BULK_PIECES = 4
 
 
-class Result(NamedTuple):
-    outputs: Arrays
-    # This counts the NaNs and infinities in each output that has any.
-    non_finite: dict[str, int]
+class _Kind(NamedTuple):
+    """Only pieces of one kind share a batch."""
 
-
-@dataclass(slots=True, eq=False)
-class Job:
-    piece: Piece
-    # The future is cancelled when the client leaves or its time is up.
-    future: asyncio.Future[Result]
-    queued: float
-    outcome: Result | Exception | None = None
-    run: Run | None = None
-
-
-class BatchExecutor:
-    """Runs a batch so that no request in it can corrupt another's outputs or make it fail."""
-
-    def __init__(self, run: Callable[[Arrays], Arrays], planner: Planner, concurrency: int) -> None:
-        """Threads may share it, and `concurrency` of them may be inside `run` together."""
-        self._run, self._merger = run, planner.merger
-        self._slots = threading.Semaphore(concurrency)
-        self._last_end = 0.0
-
-    def __call__(self, jobs: Sequence[Job]) -> list[Run]:
-        """Give an outcome to each job that is not cancelled, and return the runs that it took."""
-        runs, groups = [], [jobs]
-        while groups:
-            group = [job for job in groups.pop() if not job.future.cancelled()]
-            try:
-                groups += self._attempt(group, runs) if group else ()
-            except Exception as error:
-                if len(group) == 1 or isinstance(error, DeviceLostError):
-                    for job in group:
-                        job.outcome = _without_traceback(error)
-                else:
-                    # Halving finds the request at fault, and a size that fits in memory.
-                    groups += [group[len(group) // 2 :], group[: len(group) // 2]]
-        return runs
-
-    def _attempt(self, jobs: list[Job], runs: list[Run]) -> list[list[Job]]:
-        """Returns the groups that are still to run."""
-        begun, inputs, merged = time.perf_counter(), jobs[0].piece.inputs, len(jobs) > 1
-        if merged:
-            inputs = self._merger.merge([job.piece.inputs for job in jobs])
-            # A kernel that masks another request's rows with a zero weight lets NaN through.
-            if _count_non_finite(inputs):
-                return _isolate([job for job in jobs if _count_non_finite(job.piece.inputs)], jobs)
-        prepared = time.perf_counter()
-        with self._slots:
-            if all(job.future.cancelled() for job in jobs):
-                return []
-            started = time.perf_counter()
-            outputs = self._run(inputs)
-            # Time spent waiting for the previous batch does not count as this one's.
-            started, ended = max(started, self._last_end), time.perf_counter()
-            self._last_end = ended
-        loads = [job.piece.load for job in jobs]
-        found, suspects = _count_non_finite(outputs), []
-        shares = (
-            self._merger.split(outputs, [load.sizes for load in loads]) if merged else [outputs]
-        )
-        for job, share in zip(jobs, shares, strict=True):
-            own = _count_non_finite(share) if found and merged else found
-            job.outcome = Result(share, own)
-            if merged and own:
-                suspects.append(job)
-        sequences, tokens = sum(x.sequences for x in loads), sum(x.tokens for x in loads)
-        times = (prepared - begun, ended - started, time.perf_counter() - ended)
-        runs.append(Run(started, *times, sequences, tokens))
-        for job in jobs:
-            job.run = runs[-1]
-        # An overflow can reach other requests as NaN, which a later maximum or comparison may hide.
-        return _isolate(suspects, jobs) if suspects else []
-
-
-def _isolate(suspects: list[Job], jobs: list[Job]) -> list[list[Job]]:
-    """Makes a group of each suspect, and one group of all the other jobs."""
-    return [*([job] for job in suspects), [job for job in jobs if job not in suspects]]
-
-
-def _count_non_finite(arrays: Arrays) -> dict[str, int]:
-    counts = {}
-    for name, array in arrays.items():
-        if array.dtype.kind in "biu":
-            continue
-        if array.size > _SEARCHED_VALUES:
-            parts = np.array_split(array.reshape(-1), array.size // _SEARCHED_VALUES + 1)
-            if count := sum(part.size - np.count_nonzero(np.isfinite(part)) for part in parts):
-                counts[name] = int(count)
-        elif not (finite := np.isfinite(array)).all():
-            counts[name] = array.size - int(np.count_nonzero(finite))
-    return counts
-
-
-def _without_traceback(error: Exception) -> Exception:
-    """The frames of a traceback would keep the failed run's memory alive."""
-    if isinstance(error, MemoryError):
-        return EngineError("the run failed: the host is out of memory; send less, or try again")
-    return type(error)(str(error)) if isinstance(error, SerrateError) else error
+    priority: int
+    is_bulk: bool
+    key: Hashable
 
 
 @dataclass(slots=True, eq=False)
 class _Batch:
-    key: Hashable
+    kind: _Kind
     load: Load
-    jobs: dict[Job, None] = field(default_factory=dict)
+    jobs: list[Job] = field(default_factory=list)
 
 
 class Batcher:
@@ -143,89 +50,80 @@ class Batcher:
         self,
         executor: BatchExecutor,
         together: Callable[[Load, Load], Load | None],
-        max_queue_size: int,
+        gauges: Gauges,
         statistics: Statistics,
         launched: threading.Event | None,
     ) -> None:
         """On a GPU, the executor's thread sets `launched` when a batch's kernels are queued."""
         self._executor, self._together, self._launched = executor, together, launched
-        self._max_queue_size, self._statistics = max_queue_size, statistics
+        self._gauges, self._statistics = gauges, statistics
         self._queue: dict[_Batch, None] = {}
-        # This holds, for each key, the batch that can still be joined.
-        self._open: dict[Hashable, _Batch] = {}
-        self._in_flight, self._dispatching = 0, False
+        self._waiting: dict[Job, _Batch] = {}
+        # This holds, for each kind, the batch that can still be joined.
+        self._open: dict[_Kind, _Batch] = {}
+        self._in_flight, self._dispatching, self._last_was_bulk = 0, False, False
         self._threads = ThreadPoolExecutor(_MAX_IN_FLIGHT, "serrate-engine")
-        self._waiting = 0
-        # After a reload the gauge follows the newest batcher.
-        statistics.waiting.set_function(lambda: self._waiting)
+        gauges.run_tokens = _LEAST_RUN_TOKENS
 
-    def require_room(self) -> None:
-        if self._waiting >= self._max_queue_size:
-            raise OverloadedError(
-                f"the model's queue is full at {self._max_queue_size} waiting requests; "
-                "try again later, or start the server with a larger --max-queue-size"
-            )
+    def enqueue(self, piece: Piece, priority: int, is_admitted: bool) -> Job:
+        """A lower priority goes first. Whoever gives up on the job must `withdraw` it."""
+        if not is_admitted:
+            self._gauges.require_room()
+        loop, most, load = asyncio.get_running_loop(), self._gauges.run_tokens, piece.load
+        kind = _Kind(priority, load.tokens * _BULK_PIECES > most, piece.key)
+        batch = self._open.get(kind)
+        joins = batch is not None and batch.load.tokens + load.tokens <= most
+        if batch is not None and joins and (joined := self._together(batch.load, load)):
+            batch.load = joined
+        else:
+            batch = _Batch(kind, load)
+            self._queue[batch] = None
+            if piece.key is not None:
+                self._open[kind] = batch
+        batch.jobs.append(job := Job(piece, loop.create_future(), time.perf_counter()))
+        self._waiting[job] = batch
+        self._gauges.waiting += 1
+        if not self._dispatching:
+            # Dispatching waits one turn of the loop, to read requests that came with this one.
+            self._dispatching = True
+            loop.call_soon(self._dispatch, loop)
+        return job
 
-    async def submit(self, pieces: Iterable[Piece]) -> list[Result]:
-        """Queue one piece at a time, so that a large request takes turns with the others."""
-        self.require_room()
-        loop, results = asyncio.get_running_loop(), []
-        for piece in pieces:
-            job = Job(piece, loop.create_future(), time.perf_counter())
-            batch = self._enqueue(job)
-            if not self._dispatching:
-                # Dispatching waits one turn of the loop, to read requests that came with this one.
-                self._dispatching = True
-                loop.call_soon(self._dispatch, loop)
-            try:
-                results.append(await job.future)
-            finally:
-                self._withdraw(job, batch)
-                # This breaks a cycle: the future holds the error, whose traceback holds this frame.
-                del job, batch
-        return results
+    def withdraw(self, job: Job) -> None:
+        job.future.cancel()
+        if (batch := self._waiting.pop(job, None)) is not None:
+            batch.jobs.remove(job)
+            self._gauges.waiting -= 1
+            if not batch.jobs:
+                self._take(batch)
 
     def close(self) -> None:
         """Wait for the batches in flight."""
         self._threads.shutdown()
 
-    def _enqueue(self, job: Job) -> _Batch:
-        key, load = job.piece.key, job.piece.load
-        batch = self._open.get(key)
-        if batch is not None and (joined := self._together(batch.load, load)):
-            batch.load = joined
-        else:
-            batch = _Batch(key, load)
-            self._queue[batch] = None
-            if key is not None:
-                self._open[key] = batch
-        batch.jobs[job] = None
-        self._waiting += 1
-        return batch
-
-    def _withdraw(self, job: Job, batch: _Batch) -> None:
-        if job in batch.jobs:
-            del batch.jobs[job]
-            self._waiting -= 1
-            if not batch.jobs:
-                self._take(batch)
-
     def _take(self, batch: _Batch) -> list[Job]:
         del self._queue[batch]
-        if self._open.get(batch.key) is batch:
-            del self._open[batch.key]
-        jobs, batch.jobs = list(batch.jobs), {}
-        self._waiting -= len(jobs)
-        return jobs
+        if self._open.get(batch.kind) is batch:
+            del self._open[batch.kind]
+        for job in batch.jobs:
+            del self._waiting[job]
+        self._gauges.waiting -= len(batch.jobs)
+        return batch.jobs
+
+    def _rank(self, batch: _Batch) -> tuple[int, bool]:
+        """Within a priority, bulk and other batches take turns, each in order of arrival."""
+        return batch.kind.priority, batch.kind.is_bulk == self._last_was_bulk
 
     def _dispatch(self, loop: asyncio.AbstractEventLoop) -> None:
         self._dispatching = False
         while self._queue and self._in_flight < _MAX_IN_FLIGHT:
-            batch = next(iter(self._queue))
-            # While the engine is busy, a batch that can still grow gains by waiting.
-            if self._in_flight and self._open.get(batch.key) is batch:
+            batch = min(self._queue, key=self._rank)
+            # While the engine is busy, a batch that can still grow gains by waiting. A bulk one
+            # gains little from being prepared early, and would shut out a query that comes next.
+            if self._in_flight and (batch.kind.is_bulk or self._open.get(batch.kind) is batch):
                 return
             self._in_flight += 1
+            self._last_was_bulk = batch.kind.is_bulk
             if self._launched:
                 self._launched.clear()
             self._threads.submit(self._work, self._take(batch), loop)
@@ -245,6 +143,7 @@ class Batcher:
         self._dispatch(loop)
         for run in runs:
             self._statistics.record_run(run)
+            self._pace(run)
         for job in jobs:
             if job.future.cancelled():
                 continue
@@ -253,3 +152,9 @@ class Batcher:
             elif job.outcome and job.run:
                 self._statistics.record_stages(job.queued, job.run)
                 job.future.set_result(job.outcome)
+
+    def _pace(self, run: Run) -> None:
+        """A quick run understates the engine's rate, so only a slow one may lower the limit."""
+        tokens = int(run.tokens * _RUN_SECONDS / max(run.computing, 1e-6))
+        least = _LEAST_RUN_TOKENS if run.computing > _RUN_SECONDS else self._gauges.run_tokens
+        self._gauges.run_tokens = max(tokens, least)

@@ -13,10 +13,26 @@ _RAISE_LIMIT = "start the server with a larger --max-body-size"
 class MemoryBudget:
     """Only the event loop's thread may use it."""
 
-    def __init__(self, max_body_size: int) -> None:
+    def __init__(self, max_body_size: int, held: memoryview | None = None, own: int = 0) -> None:
+        """`held` has a count for each of the server's front ends, and this one writes `own`."""
         self.total = max(_TOTAL_BODIES * max_body_size, _MIN_TOTAL_BYTES)
         self.largest_reply = self.total * _REPLY_BODIES // _TOTAL_BODIES
-        self.taken = 0
+        self._held, self._own = held or [0], own
+
+    @property
+    def taken(self) -> int:
+        return sum(self._held)
+
+    def take(self, size: int) -> None:
+        """A negative size gives memory back."""
+        # Adding before looking keeps two front ends from both taking the last of it.
+        self._held[self._own] += size
+        if size > 0 and self.taken > self.total:
+            self._held[self._own] -= size
+            raise OverloadedError(
+                f"the requests under way hold {self.taken} bytes, and this one would take them "
+                f"past the limit of {self.total}; try again later"
+            )
 
 
 class Reservation:
@@ -34,12 +50,8 @@ class Reservation:
                 f"the request would take {size} bytes of memory but the limit is {budget.total}; "
                 f"send less in one request, or {_RAISE_LIMIT}"
             )
-        if budget.taken + counted - self._counted > budget.total:
-            raise OverloadedError(
-                f"the requests under way hold {budget.taken} bytes, and this one would take them "
-                f"past the limit of {budget.total}; try again later"
-            )
-        budget.taken += counted - self._counted
+        if counted != self._counted:
+            budget.take(counted - self._counted)
         self._counted, self.size = counted, size
 
     def add(self, size: int) -> None:
@@ -63,5 +75,4 @@ class Reservation:
         return kept
 
     def close(self) -> None:
-        self._budget.taken -= self._counted
-        self._counted = self.size = 0
+        self.resize(0)

@@ -1,78 +1,58 @@
-"""The models that one process serves, by name, and their reloading."""
+"""The models that a server has, by name."""
 
-import asyncio
-import gc
-import logging
-import threading
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Generic
 
-from ...engine_builder.errors import SerrateError, first_line
-from .errors import DeviceLostError, NotFoundError, NotReadyError, RequestError, ServeError, quoted
+from .errors import DeviceLostError, NotFoundError, NotReadyError, RequestError, quoted
+from .gauges import Board
 from .memory import MemoryBudget
 from .metadata import MODEL_VERSION
-from .process_setup import limit_threads
+from .service import AnyHost, ModelService
 from .settings import Settings
-from .statistics import Metrics, Statistics
-
-if TYPE_CHECKING:
-    from .service import ModelService
-
-logger = logging.getLogger("serrate")
+from .statistics import Recorder
 
 TEXT_TASKS = {"embed": "an embedding model", "rerank": "a cross-encoder"}
 
 
-class Repository:
-    def __init__(self, folders: Mapping[str, Path], settings: Settings) -> None:
+class Repository(ABC, Generic[AnyHost]):
+    def __init__(
+        self,
+        folders: Mapping[str, Path],
+        settings: Settings,
+        board: Board,
+        recorders: Mapping[str, Recorder],
+        index: int = 0,
+    ) -> None:
+        """`index` is this process's place among the server's front ends."""
         self.folders, self.settings = dict(folders), settings
-        self.budget, self.metrics = MemoryBudget(settings.max_body_size), Metrics()
-        self.statistics = {name: Statistics(name, self.metrics) for name in folders}
-        self.loaded: dict[str, ModelService] = {}
-        # This is set when serving must stop. `device_fault` says why, if the GPU is the cause.
-        self.ended = threading.Event()
+        self.board, self.recorders = board, recorders
+        self.budget = MemoryBudget(settings.max_body_size, board.held_bytes, index)
+        self.loaded: dict[str, ModelService[AnyHost]] = {}
         self.device_fault: str | None = None
-        self._reloading = asyncio.Lock()
 
-    def load_all(self) -> None:
-        # This imports PyTorch, which takes seconds. By now the health routes answer.
-        import_module(".service", __package__)
-        logger.info("engines compute on %d CPU threads", limit_threads(self.settings.threads))
-        # A full collection would otherwise walk the libraries' objects, and stall every request.
-        gc.collect()
-        gc.freeze()
-        for name in self.folders:
-            try:
-                self.loaded[name] = self._load(name)
-            except SerrateError as error:
-                raise ServeError(f"cannot serve {name!r}: {error}") from error
-        self._require_default_prompt()
-
+    @abstractmethod
     async def reload(self, name: str) -> None:
         """New requests go to the new engine, and those already admitted finish on the old one."""
-        self.service(name)
-        async with self._reloading:
-            try:
-                new = await asyncio.to_thread(self._load, name)
-            # PyTorch reports a GPU that has no room for both engines as a RuntimeError.
-            except (SerrateError, RuntimeError, MemoryError) as error:
-                raise RequestError(
-                    f"model {name!r} keeps its old engine, because its folder did not "
-                    f"load: {first_line(error)}"
-                ) from None
-            old, self.loaded[name] = self.loaded[name], new
-            await old.retire()
-            del old
-            # An engine's graph has reference cycles, so only a collection frees its weights.
-            await asyncio.to_thread(gc.collect)
 
-    def service(self, name: str, version: str = MODEL_VERSION) -> "ModelService":
+    @abstractmethod
+    async def metrics_page(self, accept: str) -> tuple[bytes, str]:
+        """The whole server's metrics, with their media type."""
+
+    @abstractmethod
+    async def triton_statistics(self) -> dict[str, dict[str, Any]]:
+        """The whole server's, by model."""
+
+    def service_for(self, name: str, host: Any) -> ModelService[AnyHost]:
+        gauges, recorder = self.board.models[name], self.recorders[name]
+        return ModelService(name, self.folders[name], host, self.settings, gauges, recorder)
+
+    def service(self, name: str, version: str = MODEL_VERSION) -> ModelService[AnyHost]:
         self.require_known(name, version)
         if self.device_fault is not None:
             raise DeviceLostError(f"the GPU has failed ({self.device_fault}); try another server")
-        if name not in self.loaded:
+        if not self.board.models[name].is_ready:
             raise NotReadyError(f"model {name!r} is still loading; try again later")
         return self.loaded[name]
 
@@ -111,45 +91,8 @@ class Repository:
         return name
 
     def index(self) -> list[dict[str, Any]]:
-        states = {name: "READY" if name in self.loaded else "LOADING" for name in self.folders}
+        models = self.board.models
+        states = {name: "READY" if models[name].is_ready else "LOADING" for name in models}
         if self.device_fault is not None:
             states = dict.fromkeys(states, "UNAVAILABLE")
         return [{"name": name, "version": MODEL_VERSION, "state": states[name]} for name in states]
-
-    def close(self) -> None:
-        # Closing waits for the GPU, which raises an error if the GPU has failed.
-        while self.loaded and self.device_fault is None:
-            self.loaded.popitem()[1].close()
-
-    def _load(self, name: str) -> "ModelService":
-        from .service import ModelService
-
-        folder, statistics = self.folders[name], self.statistics[name]
-        service = ModelService(name, folder, self.settings, statistics, self._on_device_lost)
-        logger.info("loaded %r from %r on %s", name, str(folder), service.device_name)
-        text = service.config.text
-        if text and text.task == "rerank" and not (text.sigmoid or self.settings.sigmoid_scores):
-            logger.warning(
-                "%r scores with logits, but clients of Cohere and TEI expect 0 to 1; for those, "
-                "give --sigmoid-scores",
-                name,
-            )
-        return service
-
-    def _require_default_prompt(self) -> None:
-        if (prompt := self.settings.default_prompt_name) is None:
-            return
-        texts = {name: s.config.text for name, s in self.loaded.items() if s.config.text}
-        known = sorted({each for text in texts.values() for each in text.prompts})
-        if prompt not in known:
-            raise ServeError(
-                f"--default-prompt-name is {prompt!r} but no model has that prompt; their prompts "
-                f"are {', '.join(map(repr, known)) or 'none'}"
-            )
-        for name, text in texts.items():
-            if prompt not in text.prompts:
-                logger.warning("%r has no prompt %r, so it keeps its own default", name, prompt)
-
-    def _on_device_lost(self, fault: str) -> None:
-        self.device_fault = self.device_fault or fault
-        self.ended.set()

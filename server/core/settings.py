@@ -18,3 +18,4 @@ class Settings:
     threads: int | None = None
     log_level: str = "warning"
     access_log: bool = False
+    otlp_endpoint: str | None = None

@@ -5,10 +5,12 @@ import math
 import time
 from collections.abc import Mapping
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client.exposition import choose_encoder
 
+from .gauges import Gauges
 from .metadata import MODEL_VERSION
 
 logger = logging.getLogger("serrate")
@@ -31,6 +33,14 @@ class Run(NamedTuple):
     tokens: int
 
 
+class Recorder(Protocol):
+    """What a transport tells a model's statistics, in whichever process they are kept."""
+
+    def record_request(self, status: int, seconds: float) -> None: ...
+
+    def record_non_finite(self, counts: Mapping[str, int]) -> None: ...
+
+
 class Metrics:
     """One server's series. Their labels are model names and statuses, never a client's text."""
 
@@ -40,6 +50,11 @@ class Metrics:
         # All models share each metric, so only the first call registers it.
         self.family = cache(self._register)
 
+    def page(self, accept: str) -> tuple[bytes, str]:
+        """The text for Prometheus, in a form that its Accept header allows, and its media type."""
+        encode, kind = choose_encoder(accept)
+        return encode(self.registry), kind
+
     def _register(self, kind: Any, name: str, text: str, *labels: str, **more: Any) -> Any:
         return kind(f"serrate_{name}", text, ["model", *labels], registry=self.registry, **more)
 
@@ -47,7 +62,7 @@ class Metrics:
 class Statistics:
     """One model's figures, which outlive reloads. Only the event loop's thread may use it."""
 
-    def __init__(self, name: str, metrics: Metrics) -> None:
+    def __init__(self, name: str, metrics: Metrics, gauges: Gauges) -> None:
         def series(kind: Any, metric: str, text: str, **more: Any) -> Any:
             return metrics.family(kind, metric, text, **more).labels(name)
 
@@ -62,7 +77,8 @@ class Statistics:
         self._requests = cache(lambda status: requests.labels(name, status))
         self._requests(SUCCESS)
         self._non_finite = series(Counter, "non_finite_replies", "Replies with NaN or infinity.")
-        self.waiting = series(Gauge, "waiting_requests", "Requests in the queue.")
+        waiting = series(Gauge, "waiting_requests", "Requests in the queue.")
+        waiting.set_function(lambda: gauges.waiting)
         self._request = seconds("request", "Time from a successful request's headers to its reply.")
         self._queue = seconds("queue", "Time that a request waited for a run.")
         self._compute = seconds("compute", "Time of one run of the engine.")

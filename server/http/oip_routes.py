@@ -6,7 +6,6 @@ from typing import Any, NoReturn
 import numpy as np
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import PlainTextResponse
-from prometheus_client.exposition import choose_encoder
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
@@ -157,12 +156,12 @@ def add_management_routes(app: FastAPI, repository: Repository) -> None:
     # Routes are tried in order, so this one must come before /v2/models/NAME.
     @app.get("/v2/models/stats")
     async def all_statistics() -> dict[str, Any]:
-        return {"model_stats": [each.for_triton() for each in repository.statistics.values()]}
+        return {"model_stats": [*(await repository.triton_statistics()).values()]}
 
     @app.get("/metrics", response_class=PlainTextResponse)
     async def metrics(request: Request) -> Response:
-        encode, kind = choose_encoder(request.headers.get("accept", ""))
-        return Response(encode(repository.metrics.registry), media_type=kind)
+        page, kind = await repository.metrics_page(request.headers.get("accept", ""))
+        return Response(page, media_type=kind)
 
     _add_model_routes(app, repository)
     _add_repository_routes(app, repository)
@@ -182,7 +181,8 @@ def _add_model_routes(app: FastAPI, repository: Repository) -> None:
         return {"name": signature(request).name, "ready": True}
 
     async def model_statistics(request: Request) -> dict[str, Any]:
-        return {"model_stats": [repository.statistics[signature(request).name].for_triton()]}
+        name = signature(request).name
+        return {"model_stats": [(await repository.triton_statistics())[name]]}
 
     for suffix, endpoint in (
         ("", model_metadata),

@@ -1,0 +1,1 @@
+"""Several front-end processes that take the requests, around one that owns the engines."""

@@ -1,0 +1,58 @@
+"""A front end's process: it takes requests and encodes replies, and imports no PyTorch."""
+
+import asyncio
+import gc
+import json
+import mmap
+import os
+import signal
+import socket
+import sys
+import traceback
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+
+def main() -> None:
+    # Ctrl-C reaches every process of the server, and until it serves this one has nothing to do.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    from ..transports import new_loop
+
+    new_loop().run_until_complete(_serve(json.load(sys.stdin)))
+
+
+async def _serve(setup: dict[str, Any]) -> None:
+    from ..core.gauges import Board
+    from ..core.process_setup import set_up_logging
+    from ..core.settings import Settings
+    from ..transports import Transports
+    from .link import Link
+    from .remote import RemoteEngines
+
+    settings = Settings(**setup["settings"])
+    set_up_logging(settings)
+    folders = {name: Path(folder) for name, folder in setup["folders"].items()}
+    link, listener, board_file = setup["descriptors"]
+    board = Board(folders, setup["count"], partial(mmap.mmap, board_file))
+    link = await Link.over(socket.socket(fileno=link))
+    engines = RemoteEngines(folders, settings, board, setup["index"], link)
+    transports = Transports(engines, socket.socket(fileno=listener), setup["grpc"])
+    following = asyncio.create_task(engines.follow(transports.stop))
+    following.add_done_callback(_end_now)
+    await engines.started.wait()
+    # A full collection would otherwise walk the libraries' objects, and stall every request.
+    gc.freeze()
+    await transports.run()
+
+
+def _end_now(following: asyncio.Task[None]) -> None:
+    """With no engines, a request could only wait for its time limit."""
+    if error := following.exception():
+        traceback.print_exception(error)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    main()
