@@ -17,8 +17,9 @@ import orjson
 from ..core.errors import RequestError, quoted
 from ..core.memory import Reservation
 from ..core.offload import in_turn
+from ..core.tensors import DTYPES, check_count
 from .json_body import STEP_BYTES, Text, syntax_fault
-from .tensors import DTYPES, array_from_values, check_count, wrong_nesting
+from .tensors import array_from_values, wrong_nesting
 
 # Inside a string these quotes would be escaped, so in valid JSON a match is a real key.
 _KEY, _LIST_OPENS = b'"data"', re.compile(rb"\s{0,4096}:\s{0,4096}\[")

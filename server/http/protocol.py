@@ -2,19 +2,31 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..core.errors import RequestError, quoted
+from ..core.infer_request import (
+    InferRequest,
+    check_datatype,
+    checked_shape,
+    listed,
+    priority_level,
+    refuse_unsupported,
+    require_all_inputs,
+    spec_named,
+    timeout_seconds,
+)
 from ..core.memory import Reservation
-from ..core.metadata import DATATYPES, MODEL_VERSION, Signature, TensorSpec
+from ..core.metadata import MODEL_VERSION, Signature, TensorSpec
 from ..core.offload import in_turn, offload_if_slow
+from ..core.tensors import DTYPES, array_from_bytes, bytes_from_array
 from .json_body import SMALL_JSON_BYTES, Text, as_integer, parse_json, read_json
 from .json_tensors import ListText, cut_lists, read_list
 from .replies import LONG_LIST, STEP_VALUES, Chunk, encode_json, json_bytes
-from .tensors import DTYPES, array_from_bytes, array_from_json, bytes_from_array, json_from_array
+from .tensors import array_from_json, json_from_array
 
 # This header gives the JSON's length in bytes, before compression, in both directions.
 JSON_LENGTH_HEADER = "Inference-Header-Content-Length"
@@ -23,8 +35,6 @@ JSON_LENGTH_HEADER = "Inference-Header-Content-Length"
 _REQUEST_FIELDS = ("inputs", "outputs", "id", "parameters", "model_name", "model_version")
 _INPUT_FIELDS = ("name", "datatype", "shape", "data", "parameters")
 _OUTPUT_FIELDS = ("name", "parameters")
-# Other parameters are hints. Ignoring one of these would change what the answer means.
-_UNSUPPORTED = ("classification", "shared_memory_region", "sequence_id")
 _KINDS = {dict: "an object", list: "a list", str: "a string", bool: "true or false"}
 _FRAMING_ADVICE = (
     f"; if binary tensors follow the JSON, give its length in the {JSON_LENGTH_HEADER} header"
@@ -44,16 +54,6 @@ class _Unread(NamedTuple):
     text: ListText
 
 
-@dataclass(slots=True)
-class InferRequest:
-    inputs: dict[str, np.ndarray]
-    # These are the outputs to return, in order, each with whether it goes as binary.
-    outputs: dict[str, bool]
-    id: str | None = None
-    # This is the client's own time limit, in seconds.
-    timeout: float | None = None
-
-
 class RequestDecoder:
     """Decodes one model's requests. Threads may share it.
 
@@ -63,8 +63,8 @@ class RequestDecoder:
     def __init__(self, signature: Signature) -> None:
         self.signature = signature
         # The key is the JSON and the body's length. The value has each input with its shape and
-        # its place in the body, then the request's outputs and timeout.
-        self._cache: dict[tuple[bytes, int], tuple[_Places, dict[str, bool], float | None]] = {}
+        # its place in the body, then the request without its inputs.
+        self._cache: dict[tuple[bytes, int], tuple[_Places, InferRequest]] = {}
 
     async def decode(
         self, body: Text, json_length: str | None, memory: Reservation
@@ -98,12 +98,12 @@ class RequestDecoder:
             request = _request(self.signature, _parse_document(key[0]), view[split:], {})
             self._remember(key, request)
             return request
-        places, outputs, timeout = cached
+        places, rest = cached
         inputs = {
             spec.name: array_from_bytes(spec.name, spec.datatype, shape, view[place])
             for spec, shape, place in places
         }
-        return InferRequest(inputs, outputs, None, timeout)
+        return InferRequest(inputs, rest.outputs, None, rest.timeout, rest.priority)
 
     def _remember(self, key: tuple[bytes, int], request: InferRequest) -> None:
         places, start = [], len(key[0])
@@ -114,7 +114,7 @@ class RequestDecoder:
         if request.id is None and start == key[1]:
             if len(self._cache) >= _MAX_CACHED_REQUESTS:
                 self._cache.clear()
-            self._cache[key] = places, request.outputs, request.timeout
+            self._cache[key] = places, replace(request, inputs={})
 
 
 def _parse_document(text: Text) -> Any:
@@ -132,7 +132,8 @@ def _request(
         _inputs(signature, _field(document, "inputs", list, "the request") or [], tail, lists),
         _outputs(signature, _field(document, "outputs", list, "the request") or [], binary),
         _field(document, "id", str, "the request"),
-        _timeout(parameters.get("timeout")),
+        timeout_seconds(as_integer(parameters.get("timeout"))),
+        priority_level(as_integer(parameters.get("priority"))),
     )
 
 
@@ -202,17 +203,6 @@ def _json_end(text: str, body_length: int) -> int:
     return int(text)
 
 
-def _timeout(microseconds: object) -> float | None:
-    if microseconds is None:
-        return None
-    if type(microseconds := as_integer(microseconds)) is not int or microseconds < 0:
-        raise RequestError(
-            f"timeout of the request is {quoted(microseconds)} but must be a whole number of "
-            "microseconds, or 0 for the server's own limit"
-        )
-    return microseconds / 1e6 or None
-
-
 def _inputs(
     signature: Signature, entries: list[Any], binary: memoryview, lists: Mapping[str, ListText]
 ) -> dict[str, Any]:
@@ -221,10 +211,7 @@ def _inputs(
     for entry in entries:
         spec = _spec_of_entry(entry, "input", _INPUT_FIELDS, signature.inputs, arrays)
         owner = f"input {spec.name!r}"
-        if (datatype := entry.get("datatype")) != spec.datatype and not _names(datatype, spec):
-            raise RequestError(
-                f"{owner} has the datatype {quoted(datatype)} but the model takes {spec.datatype}"
-            )
+        check_datatype(entry.get("datatype"), spec)
         shape = _shape(entry.get("shape"), spec)
         data, size = entry.get("data"), _parameters(entry, owner).get("binary_data_size")
         if (data is None) == (size is None):
@@ -242,22 +229,12 @@ def _inputs(
             )
         arrays[spec.name] = array_from_bytes(spec.name, spec.datatype, shape, binary[:size])
         binary = binary[size:]
-    if len(arrays) < len(signature.inputs):
-        missing = next(name for name in signature.inputs if name not in arrays)
-        raise RequestError(
-            f"input {missing!r} is missing; the model takes {_listed(signature.inputs)}"
-        )
+    require_all_inputs(arrays, signature.inputs)
     if len(binary):
         raise RequestError(
             f"the body ends with {len(binary)} bytes that no input's binary_data_size accounts for"
         )
     return arrays
-
-
-def _names(datatype: object, spec: TensorSpec) -> bool:
-    """Whether it is the protocol's name for the tensor's type, or NumPy's, in any letter case."""
-    text = datatype[:16] if isinstance(datatype, str) else ""
-    return DATATYPES.get(text.lower(), text.upper()) == spec.datatype
 
 
 def _outputs(signature: Signature, entries: list[Any], binary: bool) -> dict[str, bool]:
@@ -279,7 +256,7 @@ def _raw_request(signature: Signature, data: memoryview) -> InferRequest:
     if shape is None or shape.count(-1) > 1:
         raise RequestError(
             f"{JSON_LENGTH_HEADER} is 0, which needs a model with one input whose shape follows "
-            f"from the body's length; describe {_listed(signature.inputs)} in JSON"
+            f"from the body's length; describe {listed(signature.inputs)} in JSON"
         )
     spec = specs[0]
     if -1 in shape:
@@ -299,28 +276,14 @@ def _spec_of_entry(
     """The model's tensor that an entry of `inputs` or `outputs` names."""
     if not isinstance(entry, dict):
         raise RequestError(f"{role}s holds {quoted(entry)} but each {role} must be an object")
-    name = entry.get("name")
-    if not isinstance(name, str) or name not in specs:
-        raise RequestError(f"the model has no {role} {quoted(name)}; it has {_listed(specs)}")
-    if name in seen:
-        raise RequestError(f"{role} {name!r} is listed twice; keep one")
-    _require_object(entry, f"{role} {name!r}", fields)
-    return specs[name]
+    spec = spec_named(entry.get("name"), role, specs, seen)
+    _require_object(entry, f"{role} {spec.name!r}", fields)
+    return spec
 
 
-def _shape(shape: object, spec: TensorSpec) -> list[int]:
-    if isinstance(shape, list) and len(shape) == len(spec.shape):
-        for size in shape:
-            if type(size) is not int or size < 0:
-                break
-        else:
-            return shape
-        if all(type(size) is int and size >= 0 for size in map(as_integer, shape)):
-            return list(map(int, shape))
-    raise RequestError(
-        f"input {spec.name!r} has the shape {quoted(shape)} but needs {len(spec.shape)} "
-        f"sizes, none negative; the model takes {spec.shape}, where -1 is a size that varies"
-    )
+def _shape(shape: Any, spec: TensorSpec) -> list[int]:
+    is_of_rank = isinstance(shape, list) and len(shape) == len(spec.shape)
+    return checked_shape(list(map(as_integer, shape)) if is_of_rank else shape, spec)
 
 
 def _require_object(value: object, owner: str, fields: tuple[str, ...]) -> None:
@@ -335,9 +298,7 @@ def _require_object(value: object, owner: str, fields: tuple[str, ...]) -> None:
 
 def _parameters(entry: dict[str, Any], owner: str) -> dict[str, Any]:
     parameters = _field(entry, "parameters", dict, owner) or {}
-    for key in _UNSUPPORTED:
-        if parameters.get(key):
-            raise RequestError(f"{owner} sets {key}, which is not supported; leave it out")
+    refuse_unsupported(parameters, owner)
     return parameters
 
 
@@ -347,7 +308,3 @@ def _field(entry: dict[str, Any], key: str, kind: type, owner: str) -> Any:
     if value is not None and type(value) is not kind:
         raise RequestError(f"{key} of {owner} is {quoted(value)} but must be {_KINDS[kind]}")
     return value
-
-
-def _listed(specs: Mapping[str, TensorSpec]) -> str:
-    return ", ".join(map(repr, specs))

@@ -1,48 +1,22 @@
-"""Converts one tensor's values between NumPy and the protocol's JSON and binary forms."""
+"""Converts one tensor's values between NumPy and the protocol's JSON."""
 
-import math
 from itertools import chain
-from typing import Any, NoReturn
+from typing import Any
 
 import ml_dtypes
 import numpy as np
 
 from ..core.errors import RequestError, quoted
-from ..core.metadata import DATATYPES
+from ..core.tensors import DTYPES, check_count, refuse_integers, refuse_value, reshaped
 from .json_body import as_integer
 
-DTYPES: dict[str, np.dtype] = {
-    datatype: np.dtype(ml_dtypes.bfloat16 if datatype == "BF16" else name)
-    for name, datatype in DATATYPES.items()
-}
 # JSON has no such numbers. These are Protocol Buffers' spellings, and `float` reads them.
 _NON_FINITE = ("NaN", "Infinity", "-Infinity")
 
 
-def array_from_bytes(name: str, datatype: str, shape: list[int], data: memoryview) -> np.ndarray:
-    dtype = DTYPES[datatype]
-    needed = math.prod(shape) * dtype.itemsize
-    if len(data) != needed:
-        raise RequestError(
-            f"input {name!r} has {len(data)} bytes but shape {quoted(shape)} of {datatype} "
-            f"needs {needed}"
-        )
-    # The copy is aligned and writable, which kernels need, and does not keep the body alive.
-    copy = bytearray(data)
-    if datatype == "BOOL" and (byte := np.frombuffer(copy, np.uint8).max(initial=0)) > 1:
-        raise RequestError(f"input {name!r} holds the byte {byte} but a BOOL is 0 or 1")
-    if not needed:
-        return _reshaped(name, np.empty(0, dtype), shape)
-    return np.ndarray(shape, dtype, copy)
-
-
-def bytes_from_array(array: np.ndarray) -> memoryview:
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
-
-
 def array_from_json(name: str, datatype: str, shape: list[int], data: object) -> np.ndarray:
     """Reads a flat or nested list. Floats are rounded to the type; no other value changes."""
-    return _reshaped(name, array_from_values(name, datatype, _flattened(name, shape, data)), shape)
+    return reshaped(name, array_from_values(name, datatype, _flattened(name, shape, data)), shape)
 
 
 def array_from_values(name: str, datatype: str, values: list[Any]) -> np.ndarray:
@@ -88,16 +62,11 @@ def wrong_nesting(name: str, shape: list[int], axis: int) -> RequestError:
     )
 
 
-def check_count(name: str, shape: list[int], count: int) -> None:
-    if count != math.prod(shape):
-        raise RequestError(
-            f"input {name!r} has {count} values but shape {quoted(shape)} needs {math.prod(shape)}"
-        )
-
-
 def _booleans(name: str, datatype: str, values: list[Any]) -> np.ndarray:
     if not set(map(type, values)) <= {bool}:
-        _refuse(name, datatype, next(v for v in values if type(v) is not bool), "true or false")
+        refuse_value(
+            name, datatype, next(v for v in values if type(v) is not bool), "true or false"
+        )
     return np.array(values, np.bool_)
 
 
@@ -111,17 +80,14 @@ def _integers(name: str, datatype: str, values: list[Any]) -> np.ndarray:
             return np.array(values, DTYPES[datatype])
         except OverflowError:
             pass
-    span = np.iinfo(DTYPES[datatype])
-    low, high = span.min, span.max
-    wrong = next(v for v in values if type(v) is not int or not low <= v <= high)
-    _refuse(name, datatype, wrong, f"integers from {low} to {high}")
+    refuse_integers(name, datatype, values)
 
 
 def _floats(name: str, datatype: str, values: list[Any]) -> np.ndarray:
     if not set(map(type, values)) <= {float, int}:
         for value in values:
             if type(value) not in (float, int) and value not in _NON_FINITE:
-                _refuse(name, datatype, value, 'numbers, "NaN", "Infinity" and "-Infinity"')
+                refuse_value(name, datatype, value, 'numbers, "NaN", "Infinity" and "-Infinity"')
         values = list(map(float, values))
     wide = np.array(values, np.float64)
     with np.errstate(over="ignore"):
@@ -129,17 +95,5 @@ def _floats(name: str, datatype: str, values: list[Any]) -> np.ndarray:
     overflowed = np.isinf(array) & np.isfinite(wide)
     if overflowed.any():
         largest = float(ml_dtypes.finfo(array.dtype).max)
-        _refuse(name, datatype, values[overflowed.argmax()], f"magnitudes up to {largest:g}")
+        refuse_value(name, datatype, values[overflowed.argmax()], f"magnitudes up to {largest:g}")
     return array
-
-
-def _refuse(name: str, datatype: str, value: object, allowed: str) -> NoReturn:
-    raise RequestError(f"input {name!r} holds {quoted(value)} but {datatype} takes {allowed}")
-
-
-def _reshaped(name: str, array: np.ndarray, shape: list[int]) -> np.ndarray:
-    try:
-        return array.reshape(shape)
-    except ValueError:
-        # With one size of 0 the count of values matches, whatever the other sizes are.
-        raise RequestError(f"input {name!r} has the impossible shape {quoted(shape)}") from None
