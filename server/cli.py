@@ -28,8 +28,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         folders = _folders_by_name(options.engines)
 
         from .core.repository import Repository
+        from .core.sockets import listen
         from .http.app import create_app
-        from .http.process import listen, serve
+        from .http.process import serve
 
         repository = Repository(folders, settings)
         serve(create_app(repository), repository, listen(options.host, options.port))

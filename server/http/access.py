@@ -1,18 +1,13 @@
 """What follows a request from outside: its `x-request-id`, and its line in the access log."""
 
-import json
-import logging
 import time
 from collections.abc import Iterable
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ..core.process_setup import ACCESS_LOGGER
+from ..core.access import REQUEST_ID, log_access
 
-logger = logging.getLogger(ACCESS_LOGGER)
-
-_REQUEST_ID = b"x-request-id"
-_MAX_LOGGED_ID = 128
+_REQUEST_ID = REQUEST_ID.encode()
 # No route has more parts.
 _MAX_PATH_PARTS = 8
 
@@ -57,17 +52,10 @@ class AccessLog:
             await self._app(scope, receive, counting_send)
         finally:
             parts, given = scope["path"].split("/", _MAX_PATH_PARTS), _request_id(scope)
-            entry = {
-                "client": (scope.get("client") or [None])[0],
-                "method": scope["method"],
-                "path": "/".join(part if part in self._words else "*" for part in parts),
-                "status": status,
-                "reply_bytes": size,
-                "ms": round((time.perf_counter() - started) * 1000, 2),
-                "request_id": None if given is None else given[:_MAX_LOGGED_ID].decode("latin-1"),
-            }
-            # This escapes all but printable ASCII, so that an id cannot break or forge a line.
-            logger.info("%s", json.dumps(entry))
+            path = "/".join(part if part in self._words else "*" for part in parts)
+            client = (scope.get("client") or [None])[0]
+            request_id = None if given is None else given.decode("latin-1")
+            log_access(client, scope["method"], path, status, size, started, request_id)
 
 
 def _request_id(scope: Scope) -> bytes | None:

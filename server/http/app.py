@@ -1,13 +1,12 @@
 """Puts the routes together as one ASGI application, behind the API key if there is one."""
 
-from hmac import compare_digest
-
 from fastapi import FastAPI
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ...engine_builder.errors import SerrateError
+from ..core.access import has_key
 from ..core.metadata import MODEL_VERSION, server_metadata
 from ..core.repository import Repository
 from . import openapi
@@ -43,7 +42,7 @@ def create_app(repository: Repository, echo_request_id: bool = True) -> ASGIApp:
 
 class _RequireKey:
     def __init__(self, app: ASGIApp, key: str) -> None:
-        self._app, self._key = app, key.encode()
+        self._app, self._key = app, key
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         is_open = scope["type"] == "lifespan" or scope["path"] in openapi.KEYLESS_PATHS
@@ -55,5 +54,4 @@ class _RequireKey:
         await refusal(scope, receive, send)
 
     def _has_key(self, scope: Scope) -> bool:
-        scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-        return scheme.lower() == b"bearer" and compare_digest(key.strip(), self._key)
+        return has_key(dict(scope["headers"]).get(b"authorization", b""), self._key)

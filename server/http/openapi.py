@@ -9,8 +9,8 @@ from pydantic import BaseModel
 from ...engine_builder.format.config import EngineConfig
 from ..core.metadata import MODEL_VERSION, Signature
 from ..core.repository import Repository
+from ..core.tensors import DTYPES
 from .protocol import JSON_LENGTH_HEADER
-from .tensors import DTYPES
 
 MODEL_PATHS = ("/v2/models/{name}", "/v2/models/{name}/versions/{version}")
 # Health probes cannot keep a secret, so they need no API key.

@@ -1,7 +1,6 @@
 """The life of a serving process: listen, load, serve, and stop on a signal."""
 
 import math
-import os
 import signal
 import socket
 import threading
@@ -14,32 +13,11 @@ from starlette.types import ASGIApp
 
 from ..core.errors import ServeError
 from ..core.repository import Repository
+from ..core.sockets import address_text
 from .connection import Connection
 
 # Common load balancers close an idle connection after 60 s, and they should close it first.
 _KEEP_ALIVE_SECONDS = 75
-
-
-def listen(host: str, port: int) -> socket.socket:
-    listener = None
-    try:
-        family, kind, protocol, _, address = socket.getaddrinfo(
-            host, port, type=socket.SOCK_STREAM
-        )[0]
-        listener = socket.socket(family, kind, protocol)
-        if os.name == "posix":
-            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.bind(address)
-        listener.listen()
-    except (OSError, UnicodeError) as error:
-        if listener is not None:
-            listener.close()
-        reason = getattr(error, "strerror", None) or "not a host name"
-        raise ServeError(
-            f"cannot listen on {host!r}, port {port}: {reason}; "
-            "choose another --host or --port (0 takes a free port)"
-        ) from None
-    return listener
 
 
 def serve(app: ASGIApp, repository: Repository, listener: socket.socket) -> None:
@@ -73,8 +51,7 @@ def serve(app: ASGIApp, repository: Repository, listener: socket.socket) -> None
             stopped.set()
             repository.ended.set()
 
-    host, port = listener.getsockname()[:2]
-    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    url = f"http://{address_text(*listener.getsockname()[:2])}"
     # A script's background job starts with SIGINT ignored.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)

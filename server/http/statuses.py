@@ -1,45 +1,22 @@
-"""The HTTP status and the reply for each error."""
+"""The HTTP reply for each error."""
 
 import logging
-from asyncio import CancelledError
 
 from fastapi import Request, Response
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
-from ...engine_builder.batching.tokenizer import TooLongError
-from ...engine_builder.errors import InputError, SerrateError
+from ...engine_builder.errors import SerrateError
 from ..core import errors
+from ..core.statuses import status_of
 
 logger = logging.getLogger("serrate")
 
-_STATUSES: dict[type[BaseException], int] = {
-    errors.RequestError: 400,
-    InputError: 400,
-    TooLongError: 400,
-    errors.NotFoundError: 404,
-    errors.SlowUploadError: 408,
-    errors.TooLargeError: 413,
-    errors.EncodingError: 415,
-    errors.OverloadedError: 429,
-    # This is nginx's status for a client that has left. Only the metrics see it.
-    errors.DisconnectedError: 499,
-    # Ray Serve cancels the task of a client that has left.
-    CancelledError: 499,
-    errors.NotReadyError: 503,
-    errors.DeviceLostError: 503,
-    errors.DeadlineError: 504,
-}
 # A route sets this key in its request's scope to have errors written as OpenAI's API writes them.
 OPENAI_ERRORS = "serrate.openai_errors"
 # With this one they get TEI's `error_type`.
 TEI_ERRORS = "serrate.tei_errors"
 _TEI_TYPES = {429: "overloaded", 500: "backend", 503: "unhealthy", 504: "overloaded"}
-
-
-def status_of(error: BaseException) -> int:
-    """An error that is not listed is the server's own fault."""
-    return _STATUSES.get(type(error), 500)
 
 
 async def error_reply(request: Request, error: Exception) -> Response:
