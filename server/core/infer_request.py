@@ -1,4 +1,4 @@
-"""An inference request, and the checks on it that are the same for every transport."""
+"""An inference request, and the checks on requests that are the same for every transport."""
 
 from collections.abc import Collection, Container, Mapping
 from dataclasses import dataclass
@@ -72,6 +72,14 @@ def refuse_unsupported(parameters: Mapping[str, Any], owner: str) -> None:
     for key in _UNSUPPORTED:
         if parameters.get(key):
             raise RequestError(f"{owner} sets {key}, which is not supported; leave it out")
+
+
+def refuse_load_parameters(parameters: object) -> None:
+    if parameters:
+        raise RequestError(
+            f"the load has the parameters {quoted(parameters)} but takes none; "
+            "build the engine into the model's folder, then load it"
+        )
 
 
 def timeout_seconds(microseconds: object) -> float | None:
