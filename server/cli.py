@@ -29,11 +29,14 @@ def main(argv: Sequence[str] | None = None) -> int:
 
         from .core.repository import Repository
         from .core.sockets import listen
+        from .grpc.port import reserve_port
         from .http.app import create_app
         from .http.process import serve
 
         repository = Repository(folders, settings)
-        serve(create_app(repository), repository, listen(options.host, options.port))
+        listener = listen(options.host, options.port)
+        held = None if options.grpc_port is None else reserve_port(options.host, options.grpc_port)
+        serve(create_app(repository), repository, listener, held)
     except SerrateError as error:
         print(f"serve-engine: error: {error}", file=sys.stderr)
         return 1
@@ -79,6 +82,12 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     add("--port", type=_port, default=8000, help="0 takes a free port (default: %(default)s)")
+    add(
+        "--grpc-port",
+        type=_port,
+        metavar="PORT",
+        help="also serve gRPC on this port; 0 takes a free port (default: no gRPC)",
+    )
     add(
         "--device",
         type=str.lower,

@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 from ...engine_builder.errors import SerrateError
 from ..core import metadata
 from ..core.admission import Admission
-from ..core.errors import RequestError, quoted
+from ..core.infer_request import refuse_load_parameters
 from ..core.memory import FREE_BYTES, Reservation
 from ..core.offload import CODEC_COST, offload_if_slow
 from ..core.repository import Repository
@@ -209,10 +209,6 @@ def _add_repository_routes(app: FastAPI, repository: Repository) -> None:
 
     @app.post("/v2/repository/models/{name}/load")
     async def load_model_again(request: Request) -> dict[str, Any]:
-        if parameters := (await options(request)).get("parameters"):
-            raise RequestError(
-                f"the load has the parameters {quoted(parameters)} but takes none; "
-                "build the engine into the model's folder, then load it"
-            )
+        refuse_load_parameters((await options(request)).get("parameters"))
         await repository.reload(request.path_params["name"])
         return {}

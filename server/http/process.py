@@ -1,9 +1,11 @@
 """The life of a serving process: listen, load, serve, and stop on a signal."""
 
+import asyncio
 import math
 import signal
 import socket
 import threading
+from contextlib import AsyncExitStack
 from functools import partial
 from typing import Any
 from urllib.parse import quote
@@ -20,7 +22,12 @@ from .connection import Connection
 _KEEP_ALIVE_SECONDS = 75
 
 
-def serve(app: ASGIApp, repository: Repository, listener: socket.socket) -> None:
+def serve(
+    app: ASGIApp,
+    repository: Repository,
+    listener: socket.socket,
+    grpc_port: socket.socket | None = None,
+) -> None:
     """Return after SIGINT or SIGTERM, once the accepted requests are answered.
 
     Raises `ServeError` if the GPU fails, so that a supervisor starts a new process.
@@ -44,10 +51,24 @@ def serve(app: ASGIApp, repository: Repository, listener: socket.socket) -> None
     )
     server, stopped = uvicorn.Server(config), threading.Event()
 
+    listening = threading.Event()
+
+    async def serve_ports() -> None:
+        async with AsyncExitStack() as stack:
+            if grpc_port is not None:
+                from ..grpc.server import serving_grpc
+
+                address = grpc_port.getsockname()[:2]
+                await stack.enter_async_context(serving_grpc(repository, *address))
+            listening.set()
+            await server.serve([listener])
+
     def run_http() -> None:
         try:
-            server.run([listener])
+            with asyncio.Runner(loop_factory=config.get_loop_factory()) as runner:
+                runner.run(serve_ports())
         finally:
+            listening.set()
             stopped.set()
             repository.ended.set()
 
@@ -57,7 +78,10 @@ def serve(app: ASGIApp, repository: Repository, listener: socket.socket) -> None
         signal.signal(number, signal.default_int_handler)
     threading.Thread(target=run_http, name="serrate-http", daemon=True).start()
     try:
+        listening.wait()
         print(f"Listening on {url}", flush=True)
+        if grpc_port is not None:
+            print(f"Listening for gRPC on {address_text(*grpc_port.getsockname()[:2])}", flush=True)
         repository.load_all()
         for name in repository.folders:
             service = repository.loaded[name]
