@@ -5,7 +5,7 @@ import math
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
 
@@ -25,7 +25,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     settings = _settings(options)
     set_up_logging(settings)
     try:
-        folders = _folders_by_name(options.engines)
+        from .hub import CachedEngine, needs_building
+
+        models = filter(needs_building, options.engines)
+        cached = {model: CachedEngine(model, settings.device) for model in models}
+        folders = _folders_by_name(options.engines, {m: e.folder for m, e in cached.items()})
 
         from .core.repository import Repository
         from .core.sockets import listen
@@ -36,7 +40,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         repository = Repository(folders, settings)
         listener = listen(options.host, options.port)
         held = None if options.grpc_port is None else reserve_port(options.host, options.grpc_port)
-        serve(create_app(repository), repository, listener, held)
+        serve(
+            create_app(repository),
+            repository,
+            listener,
+            held,
+            [e.build_if_missing for e in cached.values()],
+        )
     except SerrateError as error:
         print(f"serve-engine: error: {error}", file=sys.stderr)
         return 1
@@ -53,7 +63,7 @@ def setup_from_flags(argv: Sequence[str]) -> tuple[dict[str, Path], Settings]:
         options = parser.parse_args(_with_hyphens(argv))
     except argparse.ArgumentError as error:
         raise ServeError(str(error)) from None
-    return _folders_by_name(options.engines), _settings(options)
+    return _folders_by_name(options.engines, {}), _settings(options)
 
 
 def _with_hyphens(argv: Sequence[str]) -> list[str]:
@@ -78,7 +88,8 @@ def _parser() -> argparse.ArgumentParser:
         "engines",
         nargs="+",
         metavar="ENGINE",
-        help="a folder written by build-engine; NAME.engine is served as the model NAME",
+        help="a folder written by build-engine, or a text model's hub name or folder, which is "
+        "built into the cache; NAME.engine and OWNER/NAME are served as the model NAME",
     )
     add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     add("--port", type=_port, default=8000, help="0 takes a free port (default: %(default)s)")
@@ -219,13 +230,16 @@ def _byte_count(text: str) -> int:
     return min(int(match[1]) * 1024 ** "BKMG".index((match[2] or "B").upper()), sys.maxsize - 1)
 
 
-def _folders_by_name(paths: Sequence[str]) -> dict[str, Path]:
+def _folders_by_name(paths: Sequence[str], cached: Mapping[str, Path]) -> dict[str, Path]:
+    """`cached` has the folder for each path that names a model, which may not be built yet."""
     folders: dict[str, Path] = {}
     for path in paths:
         # Links are not resolved, because a symbolic link gives its own name to the model.
         folder = Path(os.path.abspath(path))
         name = folder.name.removesuffix(".engine")
-        if not os.path.isfile(folder / "config.json"):
+        if path in cached:
+            folder = cached[path]
+        elif not os.path.isfile(folder / "config.json"):
             problem = "is not an engine folder" if os.path.exists(folder) else "does not exist"
             raise ServeError(f"{path!r} {problem}; give a folder that build-engine wrote")
         if name in ("", ".", "..") or not name.isprintable():

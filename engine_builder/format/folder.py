@@ -239,6 +239,11 @@ def _swap(staging: Path, target: Path) -> None:
     old.rename(staging)
 
 
+def cache_folder() -> Path:
+    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(os.environ.get("SERRATE_CACHE_DIR") or os.path.join(caches, "serrate"))
+
+
 @cache
 def _version(package: str) -> str | None:
     try:

@@ -5,6 +5,7 @@ import math
 import signal
 import socket
 import threading
+from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
 from functools import partial
 from typing import Any
@@ -27,6 +28,7 @@ def serve(
     repository: Repository,
     listener: socket.socket,
     grpc_port: socket.socket | None = None,
+    builds: Sequence[Callable[[], None]] = (),
 ) -> None:
     """Return after SIGINT or SIGTERM, once the accepted requests are answered.
 
@@ -82,6 +84,8 @@ def serve(
         print(f"Listening on {url}", flush=True)
         if grpc_port is not None:
             print(f"Listening for gRPC on {address_text(*grpc_port.getsockname()[:2])}", flush=True)
+        for build in builds:
+            build()
         repository.load_all()
         for name in repository.folders:
             service = repository.loaded[name]

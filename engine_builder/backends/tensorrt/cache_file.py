@@ -2,10 +2,11 @@
 
 import hashlib
 import logging
-import os
 import tempfile
 import zlib
 from pathlib import Path
+
+from ...format.folder import cache_folder
 
 logger = logging.getLogger("serrate.tensorrt")
 
@@ -13,10 +14,7 @@ logger = logging.getLogger("serrate.tensorrt")
 class CacheFile:
     def __init__(self, kind: str, *key: object) -> None:
         name = f"{kind}-{hashlib.sha256(repr(key).encode()).hexdigest()[:24]}"
-        root = os.environ.get("SERRATE_CACHE_DIR") or os.path.join(
-            os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "serrate"
-        )
-        self.path = Path(root, "tensorrt", name)
+        self.path = cache_folder() / "tensorrt" / name
         self._checksum = b""
 
     def read(self) -> bytes:
