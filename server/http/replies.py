@@ -28,7 +28,7 @@ def json_bytes(document: Any) -> bytes:
 
 
 def json_reply(document: Any) -> Response:
-    return Response(json_bytes(document), media_type="application/json")
+    return SmallReply(json_bytes(document), JSON_HEADERS)
 
 
 async def list_reply(
@@ -42,7 +42,7 @@ async def list_reply(
     if count * entry_values <= STEP_VALUES:
         chunks = [body := json_bytes(document(entries(slice(0, count))))]
         if len(body) <= FREE_BYTES:
-            return Response(body, media_type="application/json")
+            return SmallReply(body, JSON_HEADERS)
     else:
         step = max(STEP_VALUES // entry_values, 1)
         groups = (entries(slice(start, start + step)) for start in range(0, count, step))
@@ -69,6 +69,14 @@ def _json_chunks(document: Any, lists: Sequence[Iterable[Any]]) -> Iterator[byte
         for index, items in enumerate(groups):
             yield b"".join([b"," if index else b"", memoryview(json_bytes(items))[1:-1]])
     yield ending
+
+
+class SmallReply(Response):
+    """It takes its headers as they are sent, which `Response` would first have to make."""
+
+    def __init__(self, body: bytes, headers: Headers) -> None:
+        self.status_code, self.background, self.body = 200, None, body
+        self.raw_headers = [*headers, (b"content-length", b"%d" % len(body))]
 
 
 class LargeReply(Response):
