@@ -12,6 +12,7 @@ from ..core.metadata import MODEL_VERSION, server_metadata
 from ..core.repository import Repository
 from . import openapi
 from .access import AccessLog, EchoRequestId
+from .direct import DirectRoutes
 from .oip_routes import InferRoute, add_management_routes
 from .statuses import error_reply
 from .tei_routes import add_tei_routes
@@ -29,11 +30,12 @@ def create_app(repository: Repository, echo_request_id: bool = True) -> ASGIApp:
     )
     for kind in (SerrateError, HTTPException, Exception):
         app.add_exception_handler(kind, error_reply)
+    routes, key = DirectRoutes(app, repository.folders), repository.settings.api_key
     add_management_routes(app, repository)
+    InferRoute(routes, repository)
     add_text_routes(app, repository)
     add_tei_routes(app, repository)
     app.openapi = lambda: openapi.schema(app, repository)
-    routes, key = InferRoute(app, repository), repository.settings.api_key
     served: ASGIApp = routes if key is None else _RequireKey(routes, key)
     if repository.settings.access_log:
         words = [part for route in app.routes for part in getattr(route, "path", "").split("/")]

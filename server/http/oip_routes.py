@@ -1,16 +1,14 @@
 """The Open Inference Protocol's routes, with Triton's statistics and repository, and metrics."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import PlainTextResponse
 from prometheus_client.exposition import choose_encoder
-from starlette.exceptions import HTTPException
-from starlette.types import Receive, Scope, Send
+from starlette.types import Receive, Scope
 
-from ...engine_builder.errors import SerrateError
 from ..core import metadata
 from ..core.admission import Admission
 from ..core.errors import RequestError, quoted
@@ -19,59 +17,35 @@ from ..core.offload import CODEC_COST, offload_if_slow
 from ..core.repository import Repository
 from .bodies import compress, read_body, reply_encoding
 from .connection import DISCONNECTED
+from .direct import DirectRoutes
 from .json_body import json_object, read_json
 from .openapi import MODEL_PATHS
 from .protocol import JSON_LENGTH_HEADER, RequestDecoder, body_from_outputs, chunks_from_outputs
-from .replies import WRITE_BYTES, Chunk, Headers, LargeReply
-from .statuses import error_reply, status_of
+from .replies import WRITE_BYTES, Chunk, Headers, LargeReply, SmallReply
+from .statuses import status_of
 
 _JSON_LENGTH = JSON_LENGTH_HEADER.lower()
 
 
 class InferRoute:
-    """Answers `POST /v2/models/NAME/infer` itself, and passes every other request on to `app`.
+    """`POST /v2/models/NAME/infer`"""
 
-    FastAPI's middleware and router would take a fifth of an inference request's time.
-    """
-
-    def __init__(self, app: FastAPI, repository: Repository) -> None:
-        self._app, self._repository = app, repository
+    def __init__(self, routes: DirectRoutes, repository: Repository) -> None:
+        self._repository = repository
         self._decoders: dict[str, RequestDecoder] = {}
-        self._names_by_path = {
-            prefix.format(name=name, version=metadata.MODEL_VERSION) + "/infer": name
-            for prefix in MODEL_PATHS
-            for name in repository.folders
-        }
         for prefix in MODEL_PATHS:
-            app.add_route(f"{prefix}/infer", self._not_found, ["POST"], include_in_schema=False)
+            routes.post(f"{prefix}/infer", self._answer)
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope.get("method") != "POST" or not (name := self._names_by_path.get(scope["path"])):
-            await self._app(scope, receive, send)
-            return
-        try:
-            async with Admission(self._repository, scope[DISCONNECTED], status_of) as admission:
-                reply = await self._infer(admission, name, scope, receive)
-        except Exception as error:
-            reply = await error_reply(Request(scope), error)
-            await reply(scope, receive, send)
-            if not isinstance(error, SerrateError):
-                raise
-            return
-        if isinstance(reply, LargeReply):
-            await reply(scope, receive, send)
-            return
-        body, headers = reply
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
-        await send({"type": "http.response.body", "body": body})
-
-    async def _not_found(self, request: Request) -> NoReturn:
-        self._repository.require_known(**request.path_params)
-        raise HTTPException(404)
+    async def _answer(self, request: Request) -> Response:
+        scope = request.scope
+        self._repository.require_known(**scope["path_params"])
+        async with Admission(self._repository, scope[DISCONNECTED], status_of) as admission:
+            name = scope["path_params"]["name"]
+            return await self._infer(admission, name, scope, request.receive)
 
     async def _infer(
         self, admission: Admission, name: str, scope: Scope, receive: Receive
-    ) -> tuple[bytes, Headers] | LargeReply:
+    ) -> Response:
         # Under overload this refuses the request before any time is spent on its body.
         admission.select(name)
         headers = {key.decode("latin-1"): v.decode("latin-1") for key, v in scope["headers"]}
@@ -108,7 +82,7 @@ class InferRoute:
         if encoding := reply_encoding(accepted, size):
             body = b"".join(compress([body], encoding))
             reply_headers.append((b"content-encoding", encoding.encode()))
-        return body, [*reply_headers, (b"content-length", b"%d" % len(body))]
+        return SmallReply(body, reply_headers)
 
 
 def _own_arrays(arrays: Mapping[str, np.ndarray], names: Iterable[str]) -> dict[str, np.ndarray]:
