@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -11,9 +11,7 @@ from ..format.config import EngineConfig
 from ..format.folder import TOKENIZER
 from ..format.layout import BatchLayout
 from ..format.markers import IDS, MASK, POOLED, TYPES
-
-if TYPE_CHECKING:
-    from tokenizers import Encoding
+from .frame import Frame
 
 # A text is read up to this many characters for each token of the limit, which bounds the work.
 CHARACTERS_PER_TOKEN = 64
@@ -21,7 +19,8 @@ CHARACTERS_PER_TOKEN = 64
 
 class Row(NamedTuple):
     ids: np.ndarray
-    types: np.ndarray | int = 0
+    # None if all are 0.
+    types: np.ndarray | None = None
     # How many of the first tokens are a prompt that the pooling leaves out.
     unpooled: int = 0
 
@@ -52,6 +51,7 @@ class TooLongError(InputError):
 
 
 _MODELS_CUT = Cut()
+_Sliced = TypeVar("_Sliced", str, list[int])
 
 
 class TextTokenizer:
@@ -75,6 +75,8 @@ class TextTokenizer:
             ) from None
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()
+        self._frames = {count: Frame(self._tokenizer, count) for count in (1, 2)}
+        self._dtypes = {info.name: np.dtype(info.dtype) for info in config.inputs}
         self.vocabulary_size: int = self._tokenizer.get_vocab_size()
         self.max_characters = CHARACTERS_PER_TOKEN * self.text.max_length
         limits = self._layout.limits
@@ -93,32 +95,37 @@ class TextTokenizer:
         """A row for each text, paired with `query` if there is one. Raises `InputError`."""
         prompt, unpooled = self._prompt(prompt_name)
         side, limit = cut.side or self.text.cut_side, self.text.max_length
-        special = self._tokenizer.num_special_tokens_to_add(query is not None)
+        frame = self._frames[1 if query is None else 2]
+        special = frame.special
         if cut.tokens is not None and cut.tokens <= special:
             raise InputError(
                 f"a limit of {cut.tokens} tokens leaves no room beside the model's {special} "
                 f"special tokens; give at least {special + 1}"
             )
         room = max(min(cut.tokens or limit, limit) - special, 0)
-        labels = [f"text {first_index + index}" for index in range(len(texts))]
         if query is None:
-            texts = [prompt + text for text in texts]
+            texts, first = [prompt + text for text in texts], []
         else:
-            query = self._readable(prompt + query, "the query", truncate, side)
+            first = self._encode([self._readable(prompt + query, None, truncate, side)])
         # A limit on a text that is past the model's cannot make it fit.
         text_tokens = cut.text_tokens or limit + 1
         may_cut = truncate or text_tokens <= limit
-        texts = [self._readable(*each, may_cut, side) for each in zip(texts, labels, strict=True)]
-        encodings = self._encode(texts)
-        if text_tokens <= limit:
-            for encoding in encodings:
-                _cut(encoding, text_tokens, side)
-        # Cutting changes an encoding, so each pair has its own copy of the query.
-        groups = [encodings] if query is None else [self._encode([query] * len(texts)), encodings]
-        return [
-            self._row(parts, label, truncate, room, side)._replace(unpooled=unpooled)
-            for label, *parts in zip(labels, *groups, strict=True)
-        ]
+        texts = [self._readable(t, i, may_cut, side) for i, t in enumerate(texts, first_index)]
+        rows = []
+        for index, ids in enumerate(self._encode(texts), first_index):
+            parts = [*first, _kept(ids, text_tokens, side) if text_tokens <= limit else ids]
+            if (length := sum(map(len, parts))) > room:
+                if not truncate:
+                    paired = " with the query" * len(first)
+                    raise self._too_long(f"text {index} has {length + special} tokens{paired}")
+                parts = _fitted(parts, room, side)
+            row = Row(*frame.around(parts), unpooled)
+            if not len(row.ids):
+                raise InputError(
+                    f"text {index} has no tokens but this model needs at least 1; leave it out"
+                )
+            rows.append(row)
+        return rows
 
     def split(self, text: str, prompt_name: str | None, add_special: bool, index: int) -> Tokens:
         """All of a text's tokens, even past the model's limit. Raises `InputError`."""
@@ -146,8 +153,9 @@ class TextTokenizer:
     def runs(self, rows: Sequence[Row]) -> Iterator[tuple[list[int], dict[str, np.ndarray]]]:
         """The rows by length, in groups that fit in a run: their indices, and the inputs."""
         layout, group, tokens = self._layout, [], 0
-        for index in sorted(range(len(rows)), key=lambda index: len(rows[index].ids)):
-            length = len(rows[index].ids)
+        lengths = [len(row.ids) for row in rows]
+        for index in sorted(range(len(rows)), key=lengths.__getitem__):
+            length = lengths[index]
             fits = layout.tokens_fit(tokens + length, (len(group) + 1) * length)
             if group and (len(group) == self.max_run_rows or not fits):
                 yield group, self._inputs([rows[each] for each in group])
@@ -157,8 +165,9 @@ class TextTokenizer:
         if group:
             yield group, self._inputs([rows[each] for each in group])
 
-    def _encode(self, texts: list[str]) -> list["Encoding"]:
-        return self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+    def _encode(self, texts: list[str]) -> list[list[int]]:
+        found = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        return [encoding.ids for encoding in found]
 
     def _prompt(self, asked: str | None) -> tuple[str, int]:
         """The prompt, and how many first tokens the pooling then leaves out."""
@@ -168,29 +177,14 @@ class TextTokenizer:
             raise InputError(f"there is no prompt {name[:100]!r}; the model's prompts are {known}")
         return self.text.prompts.get(name or "", ""), self.text.unpooled_tokens.get(name or "", 0)
 
-    def _readable(self, text: str, label: str, truncate: bool, side: str) -> str:
-        most = self.max_characters
-        if len(text) > most and not truncate:
+    def _readable(self, text: str, index: int | None, truncate: bool, side: str) -> str:
+        """The query has no index."""
+        if len(text) <= (most := self.max_characters):
+            return text
+        if not truncate:
+            label = "the query" if index is None else f"text {index}"
             raise self._too_long(f"{label} has {len(text)} characters, where {most} are read,")
-        return text[:most] if side == "right" else text[-most:]
-
-    def _row(
-        self, parts: list["Encoding"], label: str, truncate: bool, room: int, side: str
-    ) -> Row:
-        length = sum(map(len, parts))
-        if length > room and not truncate:
-            special = self._tokenizer.num_special_tokens_to_add(len(parts) == 2)
-            paired = " with the query" * (len(parts) == 2)
-            raise self._too_long(f"{label} has {length + special} tokens{paired}")
-        # As in transformers, the longer of a pair gives way until each has half.
-        *shorter, longer = sorted(parts, key=len)
-        for part in shorter:
-            _cut(part, room // 2 if length > room else room, side)
-        _cut(longer, room - sum(map(len, shorter)), side)
-        whole = self._tokenizer.post_process(parts[0], parts[1] if shorter else None)
-        if not len(whole):
-            raise InputError(f"{label} has no tokens but this model needs at least 1; leave it out")
-        return Row(np.array(whole.ids, np.int32), np.array(whole.type_ids, np.int8))
+        return _kept(text, most, side)
 
     def _too_long(self, what: str) -> TooLongError:
         return TooLongError(
@@ -199,18 +193,32 @@ class TextTokenizer:
         )
 
     def _inputs(self, rows: list[Row]) -> dict[str, np.ndarray]:
-        shape = len(rows), max(len(row.ids) for row in rows)
-        inputs = {name: np.zeros(shape, np.int64) for name in (IDS, MASK, TYPES, POOLED)}
-        inputs[IDS][:] = self.text.pad_id
+        """The last row is the longest."""
+        shape = len(rows), len(rows[-1].ids)
+        inputs = {name: np.zeros(shape, dtype) for name, dtype in self._dtypes.items()}
+        ids, mask, types, pooled = map(inputs.get, (IDS, MASK, TYPES, POOLED))
+        assert ids is not None and mask is not None
+        ids.fill(self.text.pad_id)
         for index, row in enumerate(rows):
             end = len(row.ids)
-            inputs[IDS][index, :end], inputs[TYPES][index, :end] = row.ids, row.types
-            inputs[MASK][index, :end] = inputs[POOLED][index, row.unpooled : end] = 1
-        return {name: inputs[name] for name in self._layout.shapes}
+            ids[index, :end], mask[index, :end] = row.ids, 1
+            if types is not None and row.types is not None:
+                types[index, :end] = row.types
+            if pooled is not None:
+                pooled[index, row.unpooled : end] = 1
+        return inputs
 
 
-def _cut(part: "Encoding", length: int, side: str) -> None:
-    # A cut keeps what it removed, and a pair then makes every combination of those remains.
-    # The second cut replaces them with one token.
-    part.truncate(length + 1, direction=side)
-    part.truncate(length, direction=side)
+def _kept(items: _Sliced, length: int, side: str) -> _Sliced:
+    """What is left after a cut on that side."""
+    return items[:length] if side == "right" else items[max(len(items) - length, 0) :]
+
+
+def _fitted(parts: list[list[int]], room: int, side: str) -> list[list[int]]:
+    """As in transformers, the longer of a pair gives way until each has half."""
+    shorter = min(*map(len, parts), room // 2) if len(parts) == 2 else 0
+    longer = int(len(parts) == 2 and len(parts[1]) >= len(parts[0]))
+    return [
+        _kept(part, room - shorter if index == longer else shorter, side)
+        for index, part in enumerate(parts)
+    ]

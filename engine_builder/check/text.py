@@ -61,7 +61,8 @@ def check_text(name: str, model: Any, folder: Path, config: EngineConfig, answer
 
 def _compare_tokens(name: str, row: Row, features: dict[str, Any]) -> None:
     real = features[MASK][0].bool()
-    for key, ours in ((IDS, row.ids), (TYPES, row.types)):
+    types = np.zeros_like(row.ids) if row.types is None else row.types
+    for key, ours in ((IDS, row.ids), (TYPES, types)):
         if key in features and not np.array_equal(theirs := features[key][0][real].numpy(), ours):
             raise CheckError(
                 f"{name!r} prepares text in a way that its stored tokenizer does not, such as a "

@@ -16,7 +16,9 @@ from .settings import Settings
 if TYPE_CHECKING:
     from .service import ModelService
 
-# Texts are tokenized this many at a time, so that an error or a deadline can stop the work early.
+# A request up to this size is tokenized on the event loop, in some 6 ms at most if it is English.
+_INLINE_CHARACTERS = 16 * 1024
+# A larger one goes this many texts at a time, so that an error or a deadline can stop it early.
 _CHUNK_TEXTS = 16
 # A character takes about as long to tokenize as this many bytes take to copy.
 _CHARACTER_COST = 2048
@@ -92,8 +94,7 @@ class TextTask:
             most = self._tokenizer.text.max_length
             most = min(self._options.cut.tokens or most, most)
             rows = await asyncio.to_thread(_rows_from_ids, self._tokenizer, items, 1, most)
-            self.tokens = sum(map(len, items))
-            self._memory.add(self.tokens * _TOKEN_BYTES)
+            self._counted(rows)
         vectors = await self._run(rows)
         if shortened := dimensions is not None and dimensions < vectors.shape[1]:
             vectors = np.ascontiguousarray(vectors[:, :dimensions])
@@ -141,39 +142,47 @@ class TextTask:
         return texts
 
     async def _tokenize(self, texts: list[str], query: str | None) -> list[Row]:
-        rows, side = [], self._options.cut.side or self._tokenizer.text.cut_side
+        tokenizer, options = self._tokenizer, self._options
+        how = query, self._prompt_name, self._truncate
+        # A row costs about as much as 16 characters, and a template repeats the query in each.
+        if sum(map(len, texts)) + len(texts) * (len(query or "") + 16) <= _INLINE_CHARACTERS:
+            return self._counted(tokenizer.rows(texts, *how, cut=options.cut))
         if self._truncate:
             # The tokenizer reads no further, but would first copy the whole text.
-            most = self._tokenizer.max_characters
+            most, side = tokenizer.max_characters, options.cut.side or tokenizer.text.cut_side
             kept = slice(most) if side == "right" else slice(-most, None)
-            texts, query = [text[kept] for text in texts], query and query[kept]
+            texts, how = [text[kept] for text in texts], (query and query[kept], *how[1:])
+        rows = []
         for start in range(0, len(texts), _CHUNK_TEXTS):
             chunk = texts[start : start + _CHUNK_TEXTS]
-            # The cost grows with the whole request, so many short chunks cannot block the loop.
-            characters, held = sum(map(len, chunk)), self._memory.size
-            cost = (characters + len(texts) * (len(query or "") + 16)) * _CHARACTER_COST
             # Putting the prompt in front copies a text, whose characters take up to 4 bytes.
-            self._memory.add(4 * (characters if query is None else len(query)))
-            arguments = chunk, query, self._prompt_name, self._truncate, start, self._options.cut
-            new_rows = await offload_if_slow(cost, self._tokenizer.rows, *arguments)
-            self.tokens += (tokens := sum(len(row.ids) for row in new_rows))
-            self._memory.resize(held + tokens * _TOKEN_BYTES)
-            rows += new_rows
+            self._memory.add(copied := 4 * (sum(map(len, chunk)) if query is None else len(query)))
+            found = await asyncio.to_thread(tokenizer.rows, chunk, *how, start, options.cut)
+            self._memory.add(-copied)
+            rows += self._counted(found)
+        return rows
+
+    def _counted(self, rows: list[Row]) -> list[Row]:
+        self.tokens += (tokens := sum([len(row.ids) for row in rows]))
+        self._memory.add(tokens * _TOKEN_BYTES)
         return rows
 
     async def _run(self, rows: list[Row]) -> np.ndarray:
-        output, order, parts = OUTPUTS[self._tokenizer.text.task], [], []
+        output, results = OUTPUTS[self._tokenizer.text.task], None
         for indices, inputs in self._tokenizer.runs(rows):
             held = self._memory.size
-            parts.append((await self._service.infer(inputs, self._memory)).outputs[output])
-            order += indices
-            # The inputs are gone, and the output is copied twice below.
-            self._memory.resize(held + 3 * parts[-1].nbytes)
-        results = np.concatenate(parts)[np.argsort(order)]
-        if not (finite := np.isfinite(results).all(1)).all():
+            found = (await self._service.infer(inputs, self._memory)).outputs[output]
+            if results is None:
+                results = np.empty((len(rows), *found.shape[1:]), found.dtype)
+                # A reply may copy them once more.
+                held += 2 * results.nbytes
+            self._memory.resize(held)
+            results[indices] = found
+        assert results is not None
+        if not np.isfinite(results).all():
             raise EngineError(
-                f"the result for text {finite.argmin()} has NaN or infinity; if the engine is "
-                "fp16, build it with --precision bf16 or fp32"
+                f"the result for text {np.isfinite(results).all(1).argmin()} has NaN or infinity; "
+                "if the engine is fp16, build it with --precision bf16 or fp32"
             )
         return results
 

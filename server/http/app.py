@@ -33,8 +33,8 @@ def create_app(repository: Repository, echo_request_id: bool = True) -> ASGIApp:
     routes, key = DirectRoutes(app, repository.folders), repository.settings.api_key
     add_management_routes(app, repository)
     InferRoute(routes, repository)
-    add_text_routes(app, repository)
-    add_tei_routes(app, repository)
+    add_text_routes(routes, repository)
+    add_tei_routes(routes, repository)
     app.openapi = lambda: openapi.schema(app, repository)
     served: ASGIApp = routes if key is None else _RequireKey(routes, key)
     if repository.settings.access_log:

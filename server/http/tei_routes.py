@@ -4,13 +4,14 @@ from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 from typing import Any
 
-from fastapi import FastAPI, Request, Response
+from fastapi import Request, Response
 
 from ...engine_builder.batching.tokenizer import Tokens
 from ..core.admission import Admission
 from ..core.metadata import server_metadata
 from ..core.repository import TEXT_TASKS, Repository
 from ..core.text_tasks import TextTask
+from .direct import DirectRoutes, Endpoint
 from .openapi import request_body
 from .replies import JSON_HEADERS, LONG_LIST, LargeReply, encode_json, json_reply, list_reply
 from .statuses import TEI_ERRORS
@@ -32,15 +33,13 @@ _MODEL_PREFIX = "/models/{name}"
 _STEP_TOKENS = 2048
 _DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
-_Endpoint = Callable[[Request], Awaitable[Response]]
 
+def add_tei_routes(routes: DirectRoutes, repository: Repository) -> None:
+    def get(path: str, endpoint: Endpoint, **options: Any) -> None:
+        routes.app.add_api_route(path, endpoint, name=path[1:] or "root", **options)
+        routes.app.add_route(_MODEL_PREFIX + path, endpoint, ["GET"], include_in_schema=False)
 
-def add_tei_routes(app: FastAPI, repository: Repository) -> None:
-    def add(method: str, path: str, endpoint: _Endpoint, **options: Any) -> None:
-        app.add_api_route(path, endpoint, methods=[method], name=path[1:] or "root", **options)
-        app.add_route(_MODEL_PREFIX + path, endpoint, [method], include_in_schema=False)
-
-    def posted(validate: Callable[[dict[str, Any]], TextRequest]) -> _Endpoint:
+    def posted(validate: Callable[[dict[str, Any]], TextRequest]) -> Endpoint:
         async def endpoint(request: Request) -> Response:
             request.scope[TEI_ERRORS] = True
             return await answer(repository, request, validate, _respond)
@@ -68,13 +67,15 @@ def add_tei_routes(app: FastAPI, repository: Repository) -> None:
         ("/tokenize", TokenizeRequest),
         ("/decode", DecodeRequest),
     ):
-        add("POST", path, posted(partial(validated, kind)), openapi_extra=request_body(kind))
-    add("POST", "/", by_shape := posted(_validated_by_shape), include_in_schema=False)
-    app.add_route(_MODEL_PREFIX, by_shape, ["POST"], include_in_schema=False)
-    add("GET", "/info", info)
-    add("GET", "/health", health, response_class=Response)
+        endpoint = posted(partial(validated, kind))
+        routes.post(path, endpoint, name=path[1:], openapi_extra=request_body(kind))
+        routes.post(_MODEL_PREFIX + path, endpoint)
+    for path in ("/", _MODEL_PREFIX, _MODEL_PREFIX + "/"):
+        routes.post(path, posted(_validated_by_shape))
+    get("/info", info)
+    get("/health", health, response_class=Response)
     for path in ("/", "/ping"):
-        add("GET", path, health, include_in_schema=False)
+        get(path, health, include_in_schema=False)
 
 
 def _validated_by_shape(document: dict[str, Any]) -> TextRequest:

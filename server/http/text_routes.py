@@ -1,12 +1,12 @@
 """OpenAI's `/v1/embeddings` and `/v1/models`, `/rerank`, and what every text route does first."""
 
-import base64
 import time
+from binascii import b2a_base64
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, TypeVar
 
-from fastapi import FastAPI, Request, Response
+from fastapi import Request, Response
 
 from ...engine_builder.batching.tokenizer import TooLongError
 from ..core.admission import Admission
@@ -15,6 +15,7 @@ from ..core.repository import TEXT_TASKS, Repository
 from ..core.text_tasks import TextTask
 from .bodies import read_body
 from .connection import DISCONNECTED
+from .direct import DirectRoutes
 from .json_body import json_object, read_json
 from .openapi import OPENAI_ERROR_RESPONSES, request_body
 from .replies import json_reply, list_reply
@@ -38,7 +39,8 @@ async def answer(
 ) -> Response:
     """Admits a request, parses its body, and hands `respond` a task on the model it chooses."""
     async with Admission(repository, request.scope[DISCONNECTED], status_of) as admission:
-        body = await read_body(admission, request.receive, request.headers)
+        headers = {k.decode("latin-1"): v.decode("latin-1") for k, v in request.scope["headers"]}
+        body = await read_body(admission, request.receive, headers)
         fields = await read_json(body, admission.memory, lambda text: validate(json_object(text)))
         admission.memory.add(-2 * len(body))
         del body
@@ -55,18 +57,12 @@ async def answer(
         return await respond(fields, task, admission)
 
 
-def add_text_routes(app: FastAPI, repository: Repository) -> None:
-    started = int(time.time())
+def add_text_routes(routes: DirectRoutes, repository: Repository) -> None:
+    app, started = routes.app, int(time.time())
 
     def model_card(name: str) -> dict[str, Any]:
         return {"id": name, "object": "model", "created": started, "owned_by": "serrate"}
 
-    @app.post("/embeddings", include_in_schema=False)
-    @app.post(
-        "/v1/embeddings",
-        responses=OPENAI_ERROR_RESPONSES,
-        openapi_extra=request_body(EmbeddingsRequest),
-    )
     async def embeddings(request: Request) -> Response:
         request.scope[OPENAI_ERRORS] = True
         return await answer(repository, request, partial(validated, EmbeddingsRequest), _embeddings)
@@ -83,16 +79,23 @@ def add_text_routes(app: FastAPI, repository: Repository) -> None:
         name = repository.choose_text_model(request.path_params["name"], *TEXT_TASKS)
         return json_reply(model_card(name))
 
-    @app.post("/models/{name}/rerank", include_in_schema=False)
-    @app.post("/rerank", openapi_extra=request_body(RerankRequest))
     async def rerank(request: Request) -> Response:
         return await answer(repository, request, partial(validated, RerankRequest), ranking)
 
-    # Cohere's clients put their API's version in the path.
-    @app.post("/v1/rerank", include_in_schema=False)
-    @app.post("/v2/rerank", include_in_schema=False)
     async def cohere_rerank(request: Request) -> Response:
         return await answer(repository, request, partial(validated, CohereRerankRequest), ranking)
+
+    documented = {
+        "responses": OPENAI_ERROR_RESPONSES,
+        "openapi_extra": request_body(EmbeddingsRequest),
+    }
+    routes.post("/v1/embeddings", embeddings, **documented)
+    routes.post("/embeddings", embeddings)
+    routes.post("/rerank", rerank, openapi_extra=request_body(RerankRequest))
+    routes.post("/models/{name}/rerank", rerank)
+    # Cohere's clients put their API's version in the path.
+    routes.post("/v1/rerank", cohere_rerank)
+    routes.post("/v2/rerank", cohere_rerank)
 
 
 async def _embeddings(fields: EmbeddingsRequest, task: TextTask, admission: Admission) -> Response:
@@ -102,7 +105,8 @@ async def _embeddings(fields: EmbeddingsRequest, task: TextTask, admission: Admi
     def entries(part: slice) -> list[dict[str, Any]]:
         found = vectors[part]
         if fields.encoding_format == "base64":
-            found = (base64.b64encode(vector.astype("<f4")).decode() for vector in found)
+            found = found.astype("<f4", copy=False)
+            found = [b2a_base64(vector, newline=False).decode() for vector in found]
         return [
             {"object": "embedding", "index": index, "embedding": vector}
             for index, vector in enumerate(found, part.start)
