@@ -6,17 +6,19 @@ import os
 import re
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import fields
 from pathlib import Path
 
 from ..engine_builder.errors import SerrateError
 from ..engine_builder.telemetry import turn_off_telemetry
 from .core.errors import ServeError
-from .core.process_setup import set_up_logging
+from .core.process_setup import default_workers, set_up_logging, wants_gpu
 from .core.settings import Settings
+from .core.tracing import require_exporter
 
 _KEY_VARIABLE = "SERRATE_API_KEY"
-_MAX_THREADS = 1024
+_MAX_THREADS, _MAX_WORKERS = 1024, 256
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -25,34 +27,38 @@ def main(argv: Sequence[str] | None = None) -> int:
     settings = _settings(options)
     set_up_logging(settings)
     try:
-        from .hub import CachedEngine, needs_building
-
-        models = filter(needs_building, options.engines)
-        cached = {model: CachedEngine(model, settings.device) for model in models}
-        folders = _folders_by_name(options.engines, {m: e.folder for m, e in cached.items()})
-
-        from .core.repository import Repository
-        from .core.sockets import listen
-        from .grpc.port import reserve_port
-        from .http.app import create_app
-        from .http.process import serve
-
-        repository = Repository(folders, settings)
-        listener = listen(options.host, options.port)
-        held = None if options.grpc_port is None else reserve_port(options.host, options.grpc_port)
-        serve(
-            create_app(repository),
-            repository,
-            listener,
-            held,
-            [e.build_if_missing for e in cached.values()],
-        )
+        _serve(options, settings)
     except SerrateError as error:
         print(f"serve-engine: error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
     return 0
+
+
+def _serve(options: argparse.Namespace, settings: Settings) -> None:
+    from .hub import CachedEngine, needs_building
+
+    if settings.otlp_endpoint is not None:
+        require_exporter()
+    models = filter(needs_building, options.engines)
+    cached = {model: CachedEngine(model, settings.device) for model in models}
+    unbuilt = {model: engine.folder for model, engine in cached.items()}
+    folders = _folders_by_name(options.engines, unbuilt)
+    built = [folder for folder in folders.values() if folder not in unbuilt.values()]
+    workers = options.workers or default_workers(
+        any(engine.gpu for engine in cached.values()) or wants_gpu(built, settings)
+    )
+
+    from .core.sockets import listen_together
+    from .grpc.port import reserve_port
+    from .process import serve
+
+    listeners = listen_together(options.host, options.port, workers)
+    port = options.grpc_port
+    with nullcontext() if port is None else reserve_port(options.host, port) as held:
+        builds = [engine.build_if_missing for engine in cached.values()]
+        serve(folders, settings, listeners, held and held.getsockname()[:2], builds)
 
 
 def setup_from_flags(argv: Sequence[str]) -> tuple[dict[str, Path], Settings]:
@@ -170,6 +176,19 @@ def _parser() -> argparse.ArgumentParser:
         "or the cores that this process may use)",
     )
     add(
+        "--workers",
+        type=_workers,
+        metavar="N",
+        help="front-end processes, which parse, tokenize and encode for the one that runs the "
+        "engines; with 1, that one does it all (default: from the cores and the device)",
+    )
+    add(
+        "--otlp-endpoint",
+        type=_url,
+        metavar="URL",
+        help="send OpenTelemetry traces to this collector over HTTP, as in http://localhost:4318",
+    )
+    add(
         "--log-level",
         type=str.lower,
         choices=("debug", "info", "warning", "error"),
@@ -220,6 +239,19 @@ def _threads(text: str) -> int:
     if _count(text) > _MAX_THREADS:
         raise argparse.ArgumentTypeError(f"{text!r} is too many; give 1 to {_MAX_THREADS}")
     return int(text)
+
+
+def _workers(text: str) -> int:
+    most = _MAX_WORKERS if sys.platform == "linux" else 1
+    if _count(text) > most:
+        raise argparse.ArgumentTypeError(f"{text!r} is too many; this system takes at most {most}")
+    return int(text)
+
+
+def _url(text: str) -> str:
+    if not re.fullmatch(r"https?://[!-~]+", text, re.IGNORECASE):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a URL; write http://HOST:4318")
+    return text
 
 
 def _byte_count(text: str) -> int:

@@ -62,12 +62,12 @@ class CachedEngine:
 
     def __init__(self, model: str, device: str | None) -> None:
         self._model = model
-        self._gpu, self._visible = _choose_gpu(device)
-        self._recipe = _GPU if self._gpu else _CPU
+        self.gpu, self._visible = _choose_gpu(device)
+        self._recipe = _GPU if self.gpu else _CPU
         is_local = os.path.isdir(model)
         # A folder is known by its files alone, wherever it lies.
         source = None if is_local else model
-        key = source, self._gpu, self._recipe, FORMAT_VERSION, installed_versions()
+        key = source, self.gpu, self._recipe, FORMAT_VERSION, installed_versions()
         name = f"{Path(os.path.abspath(model)).name[:48]}-{_digest(key)}"
         shelf = cache_folder().absolute() / "engines" / name
         revision = _folder_revision(model) if is_local else _hub_revision(model, shelf)
@@ -86,7 +86,7 @@ class CachedEngine:
         config = read_config(self.folder)
         length = f", {config.text.max_length} tokens a text" if config.text else ""
         _say(
-            f"Chose for {self._model} on {self._gpu or 'CPU'}: {config.backend}, "
+            f"Chose for {self._model} on {self.gpu or 'CPU'}: {config.backend}, "
             f"{config.precision}; at most {self._recipe.max_batch_size} texts and "
             f"{config.limits.max_num_tokens} tokens a run{length}; cached in {self.folder}"
         )
@@ -112,7 +112,7 @@ class CachedEngine:
                 )
 
     def _build(self, precision: str, lock: int) -> bool:
-        _say(f"Building {self._model} in {precision} for {self._gpu or 'CPU'}")
+        _say(f"Building {self._model} in {precision} for {self.gpu or 'CPU'}")
         flags = {
             "output": self.folder,
             "precision": precision,

@@ -3,7 +3,7 @@
 import signal
 import socket
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from urllib.parse import quote
 
@@ -20,6 +20,7 @@ def serve(
     settings: Settings,
     listeners: Sequence[socket.socket],
     grpc: Address | None,
+    builds: Iterable[Callable[[], None]],
 ) -> None:
     """Return after SIGINT or SIGTERM, once the accepted requests are answered.
 
@@ -29,13 +30,14 @@ def serve(
     The event loop has a thread of its own, so that health answers during loading, while this
     thread stays free to be interrupted in a long load.
     """
-    loop, stopped = new_loop(), threading.Event()
+    loop, listening, stopped = new_loop(), threading.Event(), threading.Event()
     if len(listeners) == 1:
         engines = Engines(folders, settings)
-        serving = Transports(engines, listeners[0], grpc)
+        serving = Transports(engines, listeners[0], grpc, listening.set)
     else:
         serving = Pool(folders, settings, listeners, grpc, loop)
         engines = serving.engines
+        listening.set()
 
     def run_loop() -> None:
         try:
@@ -43,6 +45,7 @@ def serve(
         except ServeError as error:
             engines.fail(str(error))
         finally:
+            listening.set()
             stopped.set()
             engines.fail("the server stopped unexpectedly")
 
@@ -54,7 +57,11 @@ def serve(
     try:
         print(f"Listening on {url}", flush=True)
         if grpc is not None:
+            listening.wait()
+            engines.share()
             print(f"Listening for gRPC on {address_text(*grpc)}", flush=True)
+        for build in builds:
+            build()
         engines.load_all()
         if not engines.ended.is_set():
             _print_routes(engines, url)

@@ -10,11 +10,10 @@ from ray import serve
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ..engine_builder.format.folder import read_config
 from .cli import setup_from_flags
+from .core.engines import Engines
 from .core.errors import DeviceLostError, ServeError
-from .core.process_setup import set_up_logging
-from .core.repository import Repository
+from .core.process_setup import set_up_logging, wants_gpu
 from .core.settings import Settings
 from .http.app import create_app
 from .http.connection import DISCONNECTED
@@ -42,13 +41,11 @@ def build(args: Mapping[str, Any]) -> serve.Application:
     replicas = str(args.get("replicas", 1))
     if not (replicas.isdecimal() and int(replicas) >= 1):
         raise ServeError(f"replicas is {replicas!r} but must be a whole number of at least 1")
-    backends = {read_config(folder).backend for folder in folders.values()}
-    on_gpu = settings.device != "cpu" and backends != {"onnxruntime"}
     deployment = serve.deployment(
         serve.ingress()(Replica),
         name="serrate",
         num_replicas=int(replicas),
-        ray_actor_options={"num_gpus": int(on_gpu)},
+        ray_actor_options={"num_gpus": int(wants_gpu(folders.values(), settings))},
         # Ray's default of 5 would leave the batcher almost nothing to merge.
         max_ongoing_requests=settings.max_queue_size,
         max_queued_requests=settings.max_queue_size,
@@ -76,7 +73,7 @@ class Replica:
 
     def __init__(self, folders: dict[str, Path], settings: Settings) -> None:
         set_up_logging(settings)
-        self._repository = Repository(folders, settings)
+        self._repository = Engines(folders, settings)
         self._repository.load_all()
 
     def __serve_build_asgi_app__(self) -> ASGIApp:

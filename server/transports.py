@@ -4,6 +4,7 @@ import asyncio
 import math
 import socket
 import sys
+from collections.abc import Callable
 from contextlib import AsyncExitStack
 from functools import partial
 from typing import Any
@@ -32,7 +33,15 @@ def new_loop() -> asyncio.AbstractEventLoop:
 
 
 class Transports:
-    def __init__(self, repository: Repository, listener: socket.socket, grpc: Address | None) -> None:
+    def __init__(
+        self,
+        repository: Repository,
+        listener: socket.socket,
+        grpc: Address | None,
+        listening: Callable[[], None],
+    ) -> None:
+        """`listening` is called when gRPC's port takes calls too."""
+        self._listening = listening
         self._repository, self._listener, self._grpc = repository, listener, grpc
         timeout = repository.settings.timeout
         connection: Any = partial(Connection, timeout=timeout)
@@ -58,6 +67,7 @@ class Transports:
                     from .grpc.server import serving_grpc
 
                     await stack.enter_async_context(serving_grpc(self._repository, *self._grpc))
+                self._listening()
                 http = asyncio.create_task(self._http.serve([self._listener]))
                 while not (self._http.should_exit or http.done()):
                     await asyncio.sleep(_TICK_SECONDS)

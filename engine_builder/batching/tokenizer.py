@@ -57,7 +57,8 @@ _Sliced = TypeVar("_Sliced", str, list[int])
 class TextTokenizer:
     """Threads may share one."""
 
-    def __init__(self, folder: Path, config: EngineConfig) -> None:
+    def __init__(self, folder: Path, config: EngineConfig, saved: bytes | None = None) -> None:
+        """`saved` is the folder's tokenizer, if it was read earlier."""
         assert config.text is not None
         self.text, self._layout = config.text, BatchLayout.of(config)
         try:
@@ -67,7 +68,7 @@ class TextTokenizer:
                 f"{str(folder)!r} takes text, which needs a tokenizer; run: pip install tokenizers"
             ) from None
         try:
-            self._tokenizer = Tokenizer.from_buffer((folder / TOKENIZER).read_bytes())
+            self._tokenizer = Tokenizer.from_buffer(saved or (folder / TOKENIZER).read_bytes())
         except (OSError, ValueError) as error:
             raise EngineError(
                 f"cannot read {str(folder / TOKENIZER)!r}: {first_line(error)}; upgrade the "

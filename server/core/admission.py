@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from collections.abc import Callable
 from typing import Any, Self
 
 from . import tracing
@@ -11,6 +10,7 @@ from .memory import Reservation
 from .repository import Repository
 from .service import ModelService
 from .statistics import SUCCESS
+from .statuses import status_of
 
 
 class Admission:
@@ -24,11 +24,10 @@ class Admission:
         self,
         repository: Repository,
         disconnected: asyncio.Future[None],
-        status_of: Callable[[BaseException], int],
         headers: tracing.Headers = (),
     ) -> None:
-        """`disconnected` is done when the client leaves. `status_of` labels errors in metrics."""
-        self._repository, self._disconnected, self._status_of = repository, disconnected, status_of
+        """`disconnected` is done when the client leaves. `headers` may name its trace."""
+        self._repository, self._disconnected = repository, disconnected
         self.settings, self.memory = repository.settings, Reservation(repository.budget)
         self.uploaded = False
         self._name = ""
@@ -49,11 +48,11 @@ class Admission:
     async def __aexit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         self._has_deadline = False
         self._disconnected.remove_done_callback(self._on_disconnect)
-        status = SUCCESS if error is None else self._status_of(error)
+        status = SUCCESS if error is None else status_of(error)
         try:
             await self._timeout.__aexit__(kind, error, traceback)
         except TimeoutError:
-            status = self._status_of(self._timeout_error())
+            status = status_of(self._timeout_error())
             # An error kept in a variable would form a cycle with this frame, and delay freeing.
             raise self._timeout_error() from None
         finally:

@@ -1,5 +1,6 @@
 """A loaded engine behind its batcher. Of the server, only this imports PyTorch."""
 
+import asyncio
 import os
 import threading
 from collections.abc import Callable
@@ -8,8 +9,8 @@ from pathlib import Path
 import torch
 
 from ...engine_builder.batching.plan import Arrays, Piece, Planner
-from ...engine_builder.batching.tokenizer import read_tokenizer
 from ...engine_builder.errors import EngineError, InputError, SerrateError, first_line
+from ...engine_builder.format.folder import TOKENIZER
 from ...engine_builder.load import load_engine
 from ...engine_builder.runtime.assemble import device_name
 from ...engine_builder.runtime.engine import Engine
@@ -91,7 +92,7 @@ def _load_consistently(folder: Path, device: str | None) -> tuple[Engine, bytes 
         before = _identity(folder)
         try:
             engine = load_engine(folder, device)
-            tokenizer = read_tokenizer(folder) if engine.config.text else None
+            tokenizer = (folder / TOKENIZER).read_bytes() if engine.config.text else None
         except Exception:
             if _identity(folder) == before:
                 raise

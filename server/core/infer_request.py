@@ -11,6 +11,7 @@ from .metadata import DATATYPES, TensorSpec
 
 # Other parameters are hints. Ignoring one of these would change what the answer means.
 _UNSUPPORTED = ("classification", "shared_memory_region", "sequence_id")
+_LEVELS = 2**32
 
 
 @dataclass(slots=True)
@@ -23,6 +24,11 @@ class InferRequest:
     timeout: float | None = None
     # As in Triton, 1 is the highest, and 0 stands for the default.
     priority: int = 0
+
+    @property
+    def rank(self) -> int:
+        """The batcher's priority, at which every level goes before the default."""
+        return min(self.priority, _LEVELS) - _LEVELS - 1 if self.priority else 0
 
 
 def spec_named(

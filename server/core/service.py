@@ -52,7 +52,13 @@ class ModelService(Generic[AnyHost]):
     """A request gets it from `Admission.acquire`. A reload replaces it with a new one."""
 
     def __init__(
-        self, name: str, folder: Path, host: AnyHost, settings: Settings, gauges: Gauges, recorder: Recorder,
+        self,
+        name: str,
+        folder: Path,
+        host: AnyHost,
+        settings: Settings,
+        gauges: Gauges,
+        recorder: Recorder,
     ) -> None:
         self.config, self.device_name, saved = host.description
         self.tokenizer = None if saved is None else TextTokenizer(folder, self.config, saved)

@@ -5,6 +5,8 @@ import socket
 
 from .errors import ServeError
 
+Address = tuple[str, int]
+
 
 def listen(host: str, port: int, flag: str = "--port") -> socket.socket:
     listener = None
@@ -26,6 +28,20 @@ def listen(host: str, port: int, flag: str = "--port") -> socket.socket:
             f"choose another --host or {flag} (0 takes a free port)"
         ) from None
     return listener
+
+
+def listen_together(host: str, port: int, count: int) -> list[socket.socket]:
+    """Sockets on one port, among which Linux spreads the connections."""
+    # With SO_REUSEPORT from the start, this would join another server and take half its calls.
+    listeners = [first := listen(host, port)]
+    for _ in range(count - 1):
+        first.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+        address, family = first.getsockname(), first.family
+        both = family == socket.AF_INET6
+        listeners.append(
+            socket.create_server(address, family=family, reuse_port=True, dualstack_ipv6=both)
+        )
+    return listeners
 
 
 def address_text(host: str, port: int) -> str:

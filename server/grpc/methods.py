@@ -14,7 +14,6 @@ from ..core.infer_request import refuse_load_parameters
 from ..core.memory import FREE_BYTES, Reservation
 from ..core.offload import in_turn
 from ..core.repository import Repository
-from ..core.statuses import status_of
 from .protocol import reply_from_outputs, request_from_message
 from .schema import CONFIG_TYPES, MESSAGES
 
@@ -26,7 +25,7 @@ KEYLESS_METHODS = ("ServerLive", "ServerReady")
 
 
 async def _model_infer(repository: Repository, context: ServicerContext) -> bytes:
-    async with _admission(repository) as admission:
+    async with _admission(repository, context) as admission:
         message, memory = await _read("Request", context, admission), admission.memory
         repository.require_known(message.model_name, _version(message.model_version))
         admission.select(message.model_name)
@@ -38,10 +37,11 @@ async def _model_infer(repository: Repository, context: ServicerContext) -> byte
 
         if request.timeout is not None:
             admission.shorten_deadline(request.timeout)
-        result = await service.infer(request.inputs, memory, request.outputs)
+        result = await service.infer(request.inputs, memory, request.outputs, request.rank)
         admission.lift_deadline()
 
-        reply = await _step(memory, reply_from_outputs, service.signature, request, *result)
+        found = result.outputs, result.non_finite
+        reply = await _step(memory, reply_from_outputs, service.signature, request, *found)
         if len(reply) > FREE_BYTES:
             memory.check_reply(len(reply))
             unsent = memory.hand_over(len(reply))
@@ -78,7 +78,8 @@ async def _model_config(repository: Repository, request: Any) -> dict[str, Any]:
 
 async def _model_statistics(repository: Repository, request: Any) -> dict[str, Any]:
     names = [_signature(repository, request).name] if request.name else repository.folders
-    return {"model_stats": [repository.statistics[name].for_triton() for name in names]}
+    found = await repository.triton_statistics()
+    return {"model_stats": [found[name] for name in names]}
 
 
 async def _repository_index(repository: Repository, request: Any) -> dict[str, Any]:
@@ -99,7 +100,7 @@ def _method(
     reply_kind: str,
 ) -> Method:
     async def method(repository: Repository, context: ServicerContext) -> bytes:
-        async with _admission(repository) as admission:
+        async with _admission(repository, context) as admission:
             request = await _read(request_kind, context, admission)
         return MESSAGES[reply_kind](**await answer(repository, request)).SerializeToString()
 
@@ -120,9 +121,10 @@ METHODS: dict[str, Method] = {
 }
 
 
-def _admission(repository: Repository) -> Admission:
+def _admission(repository: Repository, context: ServicerContext) -> Admission:
     # The future is never done: gRPC cancels the task if the client leaves or its deadline passes.
-    return Admission(repository, asyncio.get_running_loop().create_future(), status_of)
+    never = asyncio.get_running_loop().create_future()
+    return Admission(repository, never, context.invocation_metadata() or ())
 
 
 async def _read(kind: str, context: ServicerContext, admission: Admission) -> Any:

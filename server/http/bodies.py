@@ -5,12 +5,15 @@ import re
 import zlib
 from collections.abc import Iterable, Mapping
 
+from starlette.requests import Request
 from starlette.types import Receive
 
 from ..core.admission import Admission
 from ..core.errors import DisconnectedError, EncodingError, RequestError, TooLargeError, quoted
 from ..core.memory import FREE_BYTES, Reservation
 from ..core.offload import in_turn
+from ..core.repository import Repository
+from .connection import DISCONNECTED
 
 # zlib's `wbits` argument selects the format.
 _WBITS = {"gzip": 31, "deflate": 15}
@@ -18,6 +21,11 @@ _WBITS = {"gzip": 31, "deflate": 15}
 _MAX_COMPRESSED_REPLY = 32 * 2**20
 _INFLATE_BYTES, _BLOCK_BYTES = 2**19, 2**21
 _ACCEPTED = re.compile(r"\s*(gzip|deflate)\s*(?:;\s*q=(\d(?:\.\d*)?)\s*)?")
+
+
+def admitted(repository: Repository, request: Request) -> Admission:
+    scope = request.scope
+    return Admission(repository, scope[DISCONNECTED], scope["headers"])
 
 
 async def read_body(

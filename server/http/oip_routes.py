@@ -14,14 +14,12 @@ from ..core.infer_request import refuse_load_parameters
 from ..core.memory import FREE_BYTES, Reservation
 from ..core.offload import CODEC_COST, offload_if_slow
 from ..core.repository import Repository
-from .bodies import compress, read_body, reply_encoding
-from .connection import DISCONNECTED
+from .bodies import admitted, compress, read_body, reply_encoding
 from .direct import DirectRoutes
 from .json_body import json_object, read_json
 from .openapi import MODEL_PATHS
 from .protocol import JSON_LENGTH_HEADER, RequestDecoder, body_from_outputs, chunks_from_outputs
 from .replies import WRITE_BYTES, Chunk, Headers, LargeReply, SmallReply
-from .statuses import status_of
 
 _JSON_LENGTH = JSON_LENGTH_HEADER.lower()
 
@@ -38,7 +36,7 @@ class InferRoute:
     async def _answer(self, request: Request) -> Response:
         scope = request.scope
         self._repository.require_known(**scope["path_params"])
-        async with Admission(self._repository, scope[DISCONNECTED], status_of) as admission:
+        async with admitted(self._repository, request) as admission:
             name = scope["path_params"]["name"]
             return await self._infer(admission, name, scope, request.receive)
 
@@ -64,7 +62,9 @@ class InferRoute:
 
         if request.timeout is not None:
             admission.shorten_deadline(request.timeout)
-        outputs, non_finite = await service.infer(request.inputs, memory, request.outputs)
+        result = await service.infer(request.inputs, memory, request.outputs, request.rank)
+        outputs, non_finite = result.outputs, result.non_finite
+        del result
         admission.lift_deadline()
 
         accepted = headers.get("accept-encoding", "")
@@ -170,7 +170,7 @@ def _add_model_routes(app: FastAPI, repository: Repository) -> None:
 
 def _add_repository_routes(app: FastAPI, repository: Repository) -> None:
     async def options(request: Request) -> dict[str, Any]:
-        async with Admission(repository, request.scope[DISCONNECTED], status_of) as admission:
+        async with admitted(repository, request) as admission:
             # These bodies are never decompressed, so only the length is passed on.
             length = {"content-length": request.headers.get("content-length", "")}
             body = await read_body(admission, request.receive, length) or b"{}"

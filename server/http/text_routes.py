@@ -13,13 +13,12 @@ from ..core.admission import Admission
 from ..core.errors import RequestError, quoted
 from ..core.repository import TEXT_TASKS, Repository
 from ..core.text_tasks import TextTask
-from .bodies import read_body
-from .connection import DISCONNECTED
+from .bodies import admitted, read_body
 from .direct import DirectRoutes
 from .json_body import json_object, read_json
 from .openapi import OPENAI_ERROR_RESPONSES, request_body
 from .replies import json_reply, list_reply
-from .statuses import OPENAI_ERRORS, status_of
+from .statuses import OPENAI_ERRORS
 from .text_requests import (
     CohereRerankRequest,
     EmbeddingsRequest,
@@ -38,7 +37,7 @@ async def answer(
     respond: Callable[[_Request, TextTask, Admission], Awaitable[Response]],
 ) -> Response:
     """Admits a request, parses its body, and hands `respond` a task on the model it chooses."""
-    async with Admission(repository, request.scope[DISCONNECTED], status_of) as admission:
+    async with admitted(repository, request) as admission:
         headers = {k.decode("latin-1"): v.decode("latin-1") for k, v in request.scope["headers"]}
         body = await read_body(admission, request.receive, headers)
         fields = await read_json(body, admission.memory, lambda text: validate(json_object(text)))

@@ -28,7 +28,7 @@ async def _serve(setup: dict[str, Any]) -> None:
     from ..core.process_setup import set_up_logging
     from ..core.settings import Settings
     from ..transports import Transports
-    from .link import Link
+    from .link import Link, Listening
     from .remote import RemoteEngines
 
     settings = Settings(**setup["settings"])
@@ -38,7 +38,8 @@ async def _serve(setup: dict[str, Any]) -> None:
     board = Board(folders, setup["count"], partial(mmap.mmap, board_file))
     link = await Link.over(socket.socket(fileno=link))
     engines = RemoteEngines(folders, settings, board, setup["index"], link)
-    transports = Transports(engines, socket.socket(fileno=listener), setup["grpc"])
+    listening = partial(link.send, Listening())
+    transports = Transports(engines, socket.socket(fileno=listener), setup["grpc"], listening)
     following = asyncio.create_task(engines.follow(transports.stop))
     following.add_done_callback(_end_now)
     await engines.started.wait()

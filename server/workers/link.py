@@ -58,6 +58,10 @@ class NonFinite(Message):
     counts: dict[str, int]
 
 
+class Listening(Message):
+    pass
+
+
 class Holding(Message):
     engine: int
 
@@ -66,7 +70,7 @@ class Released(Message):
     engine: int
 
 
-ToEngines = Run | Cancel | Ask | Finished | NonFinite | Holding | Released
+ToEngines = Run | Cancel | Ask | Finished | NonFinite | Listening | Holding | Released
 
 
 class Outputs(Message):
@@ -124,9 +128,9 @@ class Link(Generic[_Incoming]):
             self._loop.call_soon(self._flush)
         self._outbox.append(message)
 
-    async def frames(self, kinds: Any) -> AsyncIterator[list[_Incoming]]:
-        """The messages that arrive, until the peer's process ends."""
-        decode, read = msgspec.msgpack.Decoder(list[kinds]).decode, self._reader.readexactly
+    async def frames(self, kind: Any) -> AsyncIterator[list[_Incoming]]:
+        """The lists of messages, of type `kind`, that arrive until the peer's process ends."""
+        decode, read = msgspec.msgpack.Decoder(kind).decode, self._reader.readexactly
         with suppress(asyncio.IncompleteReadError, ConnectionError):
             while True:
                 yield decode(await read(int.from_bytes(await read(_LENGTH_BYTES))))

@@ -32,14 +32,15 @@ class Peer:
         self._engines, self.link = engines, link
         self._held: dict[int, _Held] = {}
         self._offered: set[int] = set()
+        self._is_listening = False
         self._jobs: dict[int, tuple[Batcher, Job]] = {}
         # The loop keeps only a weak reference to a task.
         self._tasks: set[asyncio.Task[Any]] = set()
 
     @property
     def is_behind(self) -> bool:
-        """Whether it has yet to take an engine that it was offered."""
-        return bool(self._offered)
+        """Whether it has yet to listen, or to take an engine that it was offered."""
+        return bool(self._offered) or not self._is_listening
 
     def offer_loaded(self) -> None:
         """A replaced engine then stays open until the front end releases it, or ends."""
@@ -52,7 +53,7 @@ class Peer:
                 self.link.send(said.Loaded(engine, name, service.host.description))
 
     async def answer_until_it_ends(self) -> None:
-        async for messages in self.link.frames(ToEngines):
+        async for messages in self.link.frames(list[ToEngines]):
             while messages:
                 self._answer(messages.pop(0))
         for call in list(self._jobs):
@@ -76,6 +77,8 @@ class Peer:
                 method = getattr(self._engines, message.method)
                 self._tasks.add(task := asyncio.create_task(method(*message.arguments)))
                 task.add_done_callback(partial(self._send_answer, message.call))
+            case said.Listening():
+                self._is_listening = True
             case said.Holding():
                 self._offered.remove(message.engine)
             case said.Released():
@@ -95,8 +98,8 @@ class Peer:
     def _send_outputs(self, call: int, packer: Packer, done: asyncio.Future[Result]) -> None:
         self._jobs.pop(call, None)
         if self._succeeded(call, done):
-            outputs, *more = done.result()
-            self.link.send(said.Outputs(call, packer.pack(outputs), *more))
+            outputs, non_finite, waited, computed = done.result()
+            self.link.send(said.Outputs(call, packer.pack(outputs), non_finite, waited, computed))
 
     def _send_answer(self, call: int, done: asyncio.Task[Any]) -> None:
         self._tasks.remove(done)

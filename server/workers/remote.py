@@ -1,4 +1,4 @@
-"""The repository of a front end, whose engines and statistics are in the process that started it."""
+"""The repository of a front end, whose engines and statistics are in another process."""
 
 import asyncio
 from collections.abc import Callable, Iterator, Mapping
@@ -100,7 +100,7 @@ class RemoteEngines(Repository[RemoteHost]):
 
     async def follow(self, stop: Callable[[], None]) -> None:
         """Returns when the engines' process has ended."""
-        async for messages in self._link.frames(ToFrontEnd):
+        async for messages in self._link.frames(list[ToFrontEnd]):
             while messages:
                 match messages.pop(0):
                     case said.Loaded() as loaded:

@@ -10,10 +10,10 @@ BUILD = {f"serrate.engine_builder.{name}" for name in ("build", "check", "passes
 @pytest.mark.parametrize(
     ("modules", "absent"),
     [
-        (["core.admission", "core.service", "core.text_tasks"], TRANSPORTS),
+        (["core.admission", "core.engines", "core.text_tasks"], TRANSPORTS),
         # Health must answer during the seconds that PyTorch takes to import.
-        (["http.app", "http.process"], {"torch", "serrate.server.cli"}),
-        (["cli", "http.app", "http.process", "core.service"], BUILD),
+        (["process", "workers.front_end", "workers.remote"], {"torch", "serrate.server.cli"}),
+        (["cli", "process", "core.engine_host"], BUILD),
     ],
     ids=["the core knows no transport", "listening needs no torch", "serving needs no build"],
 )

@@ -13,8 +13,8 @@ from support.servers.serving import assert_error, serving
 from serrate.engine_builder import build_engine
 from serrate.engine_builder.format.folder import read_config, write_config
 from serrate.server.cli import setup_from_flags
+from serrate.server.core.engines import Engines
 from serrate.server.core.errors import ServeError
-from serrate.server.core.repository import Repository
 
 MODEL = "t5-v1.5"
 CLOSE = dict(atol=1e-5, rtol=0)
@@ -242,7 +242,7 @@ def test_the_start_suggests_the_sigmoid_and_refuses_an_unknown_prompt(
 ):
     monkeypatch.setattr("gc.freeze", lambda: None)
     flags = [str(plain.parent / "logits.engine"), "--default-prompt-name=qery"]
-    repository = Repository(*setup_from_flags(flags))
+    repository = Engines(*setup_from_flags(flags))
     with pytest.raises(ServeError, match="'qery' but no model has that prompt"):
         repository.load_all()
     repository.close()

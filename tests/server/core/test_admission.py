@@ -8,17 +8,16 @@ import numpy as np
 import pytest
 
 from serrate.server.core.admission import Admission
+from serrate.server.core.engines import Engines
 from serrate.server.core.errors import DeadlineError, DisconnectedError, RequestError
-from serrate.server.core.repository import Repository
 from serrate.server.core.settings import Settings
-from serrate.server.http.statuses import status_of
 
 
 @pytest.fixture
 def repository(dense_engine, monkeypatch):
     # Freezing would keep this whole test process's objects for ever.
     monkeypatch.setattr("gc.freeze", lambda: None)
-    repository = Repository({"dense": dense_engine}, Settings("cpu", 2**20, 4, 60, None))
+    repository = Engines({"dense": dense_engine}, Settings("cpu", 2**20, 4, 60, None))
     repository.load_all()
     yield repository
     repository.close()
@@ -65,7 +64,7 @@ def test_a_request_is_counted_and_released(repository, work, error, status):
 
     async def request():
         disconnected = asyncio.get_running_loop().create_future()
-        async with Admission(repository, disconnected, status_of) as admission:
+        async with Admission(repository, disconnected) as admission:
             admission.select("dense")
             admission.memory.resize(2**20)
             admission.uploaded = True
@@ -83,7 +82,7 @@ def test_a_request_is_counted_and_released(repository, work, error, status):
 def test_a_reload_frees_the_old_engine_while_a_reply_is_still_being_sent(repository):
     async def request_then_reload():
         disconnected = asyncio.get_running_loop().create_future()
-        async with Admission(repository, disconnected, status_of) as admission:
+        async with Admission(repository, disconnected) as admission:
             admission.select("dense")
             old = weakref.ref(admission.acquire())
         await repository.reload("dense")

@@ -10,8 +10,8 @@ import pytest
 from tritonclient.grpc import service_pb2
 from tritonclient.grpc.aio import InferenceServerClient
 
+from serrate.server.core.engines import Engines
 from serrate.server.core.errors import ServeError
-from serrate.server.core.repository import Repository
 from serrate.server.core.settings import Settings
 from serrate.server.grpc.port import reserve_port
 from serrate.server.grpc.server import serving_grpc
@@ -26,7 +26,7 @@ def port():
 
 
 def front_end(port, timeout=60):
-    repository = Repository({"model": None}, Settings("cpu", 2**20, 8, timeout, None))
+    repository = Engines({"model": None}, Settings("cpu", 2**20, 8, timeout, None))
     return serving_grpc(repository, HOST, port)
 
 

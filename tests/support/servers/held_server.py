@@ -13,7 +13,7 @@ import torch
 
 from serrate.engine_builder import Engine
 from serrate.server.cli import main
-from serrate.server.core import service
+from serrate.server.core import engine_host
 
 folder, real_run = Path(sys.argv.pop(1)), Engine.run
 
@@ -25,7 +25,7 @@ def run(engine, inputs, **options):
         time.sleep(0.005)
     if (folder / "fault").exists():
         if engine.device.type != "cuda":
-            service.sticky_cuda_error = lambda device: "device-side assert triggered"
+            engine_host.sticky_cuda_error = lambda device: "device-side assert triggered"
             raise RuntimeError("CUDA error: device-side assert triggered")
         torch.zeros(1, device=engine.device)[torch.tensor([9], device=engine.device)]
     if (folder / "allocate").exists() and engine.path.stem == "dense":

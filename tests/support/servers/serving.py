@@ -22,6 +22,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 SERVE_ENGINE = shutil.which("serve-engine", path=sysconfig.get_path("scripts")) or "serve-engine"
 JSON_LENGTH = "Inference-Header-Content-Length"
+# A test's own --workers comes later, and wins.
+WORKERS = os.environ.get("SERRATE_TEST_WORKERS", "1")
 
 
 @dataclass
@@ -111,7 +113,10 @@ def serving(*arguments, wait=True, controls=None):
     held = [sys.executable, Path(__file__).with_name("held_server.py"), controls]
     program = held if controls else [SERVE_ENGINE]
     with tempfile.NamedTemporaryFile() as file:
-        command, log = [*map(str, [*program, *arguments]), "--port", "0"], Path(file.name)
+        command, log = (
+            [*map(str, [*program, f"--workers={WORKERS}", *arguments]), "--port", "0"],
+            Path(file.name),
+        )
         with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=file, text=True) as process:
             try:
                 line = process.stdout.readline()
