@@ -124,7 +124,7 @@ def compile_draft(backend: Backend, draft: Draft, timed: bool = False) -> Compil
     graph = read_graph(staging / folder.GRAPH)
     notes = []
     if backend.compiles:
-        notes = backend.compile(*main_part(graph, config.limits), staging, config)
+        notes = backend.compile(*main_part(graph, config), staging, config)
     config = replace(
         config, backend=backend.name, tensorrt=backend.platform(), notes=[*config.notes, *notes]
     )

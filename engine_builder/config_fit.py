@@ -12,13 +12,14 @@ from pathlib import Path
 import numpy as np
 
 from .analysis.jagged import jagged_input_rules
-from .analysis.value_rules import lookups
+from .analysis.value_rules import input_rules, lookups
 from .backends.registry import BACKENDS
 from .errors import EngineError, first_line
 from .format import folder
 from .format.config import EngineConfig, TensorInfo, ValueRule
 from .format.dims import dim_text, is_known, parse_dim, shape_at, size_of, symbols_in
 from .format.dtypes import NARROW, PRECISIONS
+from .format.generation import GenerationConfig
 from .format.layout import BatchLayout
 from .format.markers import IDS, MASK, OUTPUTS, POOLED, RUNTIME_DOMAIN, TYPES
 from .graph.evaluate import EvaluationError, Probe
@@ -43,6 +44,12 @@ def refuse_misfit(path: Path, config: EngineConfig, graph: Graph) -> None:
 
 
 def _misfits(path: Path, config: EngineConfig, graph: Graph) -> _Misfits:
+    if config.generation is not None:
+        yield from _generation(config.generation, graph)
+        yield from _programs(config, graph)
+        yield from _check_record(config, path)
+        yield from (f"{f!r} is not what the build wrote" for f in folder.changed_fields(path) or ())
+        return
     yield from _tensors("input", config.inputs, graph.inputs)
     yield from _tensors("output", config.outputs, _public_outputs(config, graph))
     for check in (_limits, _shapes, _rules, _padding, _programs):
@@ -54,6 +61,24 @@ def _misfits(path: Path, config: EngineConfig, graph: Graph) -> _Misfits:
             yield from check(config, graph)
         yield from _raised_limits(config)
         yield from (f"{field!r} is not what the build wrote" for field in changed or ())
+
+
+def _generation(config: GenerationConfig, graph: Graph) -> _Misfits:
+    """The graph's tables of positions end at the limits, and its lookups trust the token ids."""
+    inputs = {tensor.name: tensor for tensor in graph.inputs}
+    own = {"max_seq_len": inputs["page_table"].shape[1], "vocab_size": graph.outputs[0].shape[1]}
+    own["has_encoder"] = "encoder_tokens" in inputs
+    if own["has_encoder"]:
+        rules = (rule for rule in input_rules(graph) if rule.tensor == "encoder_tokens")
+        own["source_vocab_size"] = min(rule.sizes[0] for rule in rules)
+        own["max_input_len"] = inputs["cross_page_table"].shape[1]
+    for name, value in own.items():
+        if getattr(config, name) != value:
+            yield f"its {name} is {getattr(config, name)} but the graph's is {value}"
+    if min(config.max_num_tokens, config.max_beam_width) < 1:
+        yield "max_num_tokens and max_beam_width must be at least 1"
+    if config.max_beam_width > config.max_batch_size:
+        yield f"max_beam_width is more than max_batch_size, {config.max_batch_size}"
 
 
 def _public_outputs(config: EngineConfig, graph: Graph) -> list[Tensor]:

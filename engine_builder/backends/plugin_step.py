@@ -8,6 +8,7 @@ import torch
 
 from ...plugins import OPS
 from ...plugins.adapters.onnx_node import arguments_from_node, input_parameters
+from ..format.generation import IN_PLACE
 from ..graph.conversions import tensor_from_array
 from ..graph.ir import Node, Tensor
 from ..graph.plugin_nodes import named_arguments, size_positions
@@ -53,8 +54,9 @@ def plugin_step(
             inputs[index] = int(tensor) if index in sizes else tensor
         settled = may_settle and torch.cuda.is_current_stream_capturing()
         keywords = prepared | {"settled": True} if settled else prepared
+        into = inputs[:1] if IN_PLACE in attributes else None
         try:
-            return op.run(arguments_from_node(op, inputs, attributes), prepared=keywords)
+            return op.run(arguments_from_node(op, inputs, attributes), into, keywords)
         except ValueError as error:
             named = [f"; {key} is {name!r}" for key, name in sources if key in str(error).split()]
             raise ValueError(str(error) + "".join(named)) from None

@@ -40,7 +40,7 @@ class Step:
 
 
 class Program:
-    """Never writes to its inputs. An output may be a view of an input or of a constant."""
+    """Writes to no input but a cache. An output may be a view of an input or of a constant."""
 
     def __init__(
         self, steps: Sequence[Step], inputs: Sequence[str], outputs: Sequence[str]

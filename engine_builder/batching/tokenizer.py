@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Literal, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -12,6 +12,9 @@ from ..format.folder import TOKENIZER
 from ..format.layout import BatchLayout
 from ..format.markers import IDS, MASK, POOLED, TYPES
 from .frame import Frame
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
 
 # A text is read up to this many characters for each token of the limit, which bounds the work.
 CHARACTERS_PER_TOKEN = 64
@@ -54,6 +57,26 @@ _MODELS_CUT = Cut()
 _Sliced = TypeVar("_Sliced", str, list[int])
 
 
+def load_tokenizer(folder: Path, saved: bytes | None = None) -> "Tokenizer":
+    """The engine's tokenizer, which neither pads nor cuts."""
+    try:
+        from tokenizers import Tokenizer
+    except ImportError:
+        raise EngineError(
+            f"{str(folder)!r} takes text, which needs a tokenizer; run: pip install tokenizers"
+        ) from None
+    try:
+        tokenizer = Tokenizer.from_buffer(saved or (folder / TOKENIZER).read_bytes())
+    except (OSError, ValueError) as error:
+        raise EngineError(
+            f"cannot read {str(folder / TOKENIZER)!r}: {first_line(error)}; upgrade the "
+            "tokenizers library, or build the engine again"
+        ) from None
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return tokenizer
+
+
 class TextTokenizer:
     """Threads may share one."""
 
@@ -61,21 +84,7 @@ class TextTokenizer:
         """`saved` is the folder's tokenizer, if it was read earlier."""
         assert config.text is not None
         self.text, self._layout = config.text, BatchLayout.of(config)
-        try:
-            from tokenizers import Tokenizer
-        except ImportError:
-            raise EngineError(
-                f"{str(folder)!r} takes text, which needs a tokenizer; run: pip install tokenizers"
-            ) from None
-        try:
-            self._tokenizer = Tokenizer.from_buffer(saved or (folder / TOKENIZER).read_bytes())
-        except (OSError, ValueError) as error:
-            raise EngineError(
-                f"cannot read {str(folder / TOKENIZER)!r}: {first_line(error)}; upgrade the "
-                "tokenizers library, or build the engine again"
-            ) from None
-        self._tokenizer.no_padding()
-        self._tokenizer.no_truncation()
+        self._tokenizer = load_tokenizer(folder, saved)
         self._frames = {count: Frame(self._tokenizer, count) for count in (1, 2)}
         self._dtypes = {info.name: np.dtype(info.dtype) for info in config.inputs}
         self.vocabulary_size: int = self._tokenizer.get_vocab_size()

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from .generation import GenerationConfig
+
 FORMAT_VERSION = 1
 # The reason of a `LongCheck` that nothing cut short.
 AT_LIMIT = "the limit"
@@ -183,3 +185,4 @@ class EngineConfig:
     text: TextConfig | None = None
     # Package -> the version that built the engine.
     versions: dict[str, str] = field(default_factory=dict)
+    generation: GenerationConfig | None = None

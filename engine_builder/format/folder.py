@@ -19,6 +19,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from ..errors import BuildError, EngineError
+from .catalog import CATALOG
 from .config import FORMAT_VERSION, EngineConfig
 
 CONFIG, GRAPH, WEIGHTS, CASES = "config.json", "graph.onnx", "weights.bin", "check.npz"
@@ -129,8 +130,10 @@ def _needed_files(folder: Path, config: EngineConfig) -> set[str]:
     needed = {GRAPH, WEIGHTS}
     if config.check.status != "off":
         needed.add(CASES)
-    if config.text is not None:
+    if config.text is not None or (config.generation and config.generation.has_tokenizer):
         needed.add(TOKENIZER)
+    if config.generation and config.generation.has_catalog:
+        needed.add(CATALOG)
     if config.backend == "tensorrt":
         needed |= {"plans.json", *filter(_PLANS.fullmatch, (p.name for p in folder.glob("*")))}
     return needed
@@ -197,7 +200,7 @@ def _foreign_files(target: Path) -> list[str]:
             if fields:
                 return TOKENIZER in listed or bool(fields.get("text"))
             return _starts_with(path, _TOKENIZER_START)
-        if path.name in (CONFIG, GRAPH, WEIGHTS, CASES) or _PLANS.fullmatch(path.name):
+        if path.name in (CONFIG, GRAPH, WEIGHTS, CASES, CATALOG) or _PLANS.fullmatch(path.name):
             return True
         return path.name in listed and listed[path.name] == [path.stat().st_size, _checksum(path)]
 

@@ -81,6 +81,12 @@ def scalable_matmuls(graph: Graph) -> list[Node]:
     ]
 
 
+def lower_precision(graph: Graph, dtype: np.dtype, peaks: Mapping[str, float]) -> list[str]:
+    """From fp32. Returns notes for the report."""
+    scaled = dtype != FP32 and narrow(graph, dtype, peaks)
+    return [f"precision: scaled {scaled} matmuls that come near fp16's range"] if scaled else []
+
+
 def narrow(graph: Graph, dtype: np.dtype, peaks: Mapping[str, float]) -> int:
     """`peaks` has the largest magnitude into or out of each matmul. Returns how many it scaled."""
     editor = Editor(graph)

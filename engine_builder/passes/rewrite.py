@@ -25,7 +25,7 @@ from ..options import BuildOptions
 from .attention.fuse import Fusion, fuse_attention
 from .packing.pack import pack_tokens
 from .packing.padding import can_pad_right, find_padding
-from .precision import narrow, own_precision, widen_inside
+from .precision import lower_precision, own_precision, widen_inside
 from .reshapes import collapse_layouts
 from .simplify import simplify
 from .watch_values import watch_computed_values
@@ -128,8 +128,7 @@ def set_precision(rewritten: Rewritten, precision: str, peaks: Mapping[str, floa
         return []
     logger.info("converting to %s", precision)
     widen_inside(rewritten.graph)
-    scaled = precision != "fp32" and narrow(rewritten.graph, PRECISIONS[precision], peaks)
-    return [f"precision: scaled {scaled} matmuls that come near fp16's range"] if scaled else []
+    return lower_precision(rewritten.graph, PRECISIONS[precision], peaks)
 
 
 def _info(tensor: Tensor, dims: set[str]) -> TensorInfo:

@@ -15,7 +15,8 @@ from ..format.layout import BatchLayout
 from ..graph.ir import Graph
 from ..graph.walk import value_sources
 from .engine import Engine
-from .parts import MAIN, parts_from_graph
+from .generation.generator import Generator
+from .parts import MAIN, generation_parts, parts_from_graph
 from .runners.base import Runner
 from .runners.packed import PackedRunner
 from .runners.short import with_short_runs
@@ -27,7 +28,12 @@ def device_name(device: torch.device) -> str:
 
 
 def engine_from_graph(
-    graph: Graph, config: EngineConfig, device: torch.device, path: Path, compiled: Path
+    graph: Graph,
+    config: EngineConfig,
+    device: torch.device,
+    path: Path,
+    compiled: Path,
+    kv_cache_size: int | None = None,
 ) -> Engine:
     """`compiled` is the folder with what the backend compiled."""
     backend, on_gpu = BACKENDS[config.backend], device.type == "cuda"
@@ -39,13 +45,20 @@ def engine_from_graph(
     constant_outputs = {tensor.name for tensor in graph.outputs if not sources[tensor.name]}
     try:
         with torch.cuda.device(device) if on_gpu else nullcontext(), exact_arithmetic():
-            runner = runner_from_graph(graph, config, device, load)
+            if (generation := config.generation) is None:
+                runner = runner_from_graph(graph, config, device, load)
+            else:
+                parts = generation_parts(graph, generation)
+                programs = {name: load(name, *part) for name, part in parts.items()}
+                runner = Generator(programs, graph, generation, device, path, kv_cache_size)
             if on_gpu:
                 torch.cuda.current_stream().synchronize()
     except torch.OutOfMemoryError as error:
         raise BackendError(
             f"the engine does not fit in the GPU's memory ({first_line(error)}); build it with a "
             "smaller --max-num-tokens or a narrower --precision"
+            + ", or lower --kv-cache-size"
+            * (config.generation is not None)
         ) from None
     except RuntimeError as error:
         raise BackendError(

@@ -1,19 +1,23 @@
 """A loaded engine."""
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 
 from ..backends.program import Program
+from ..batching.outputs import RequestOutput
+from ..batching.sampling_params import SamplingParams
 from ..batching.validate import InputRules
 from ..errors import EngineError, InputError, SerrateError, first_line
 from ..exact_arithmetic import exact_arithmetic, needs_exact_arithmetic
 from ..format.config import EngineConfig
 from ..format.dims import Sizes
 from ..graph.conversions import array_from_tensor
+from .generation.generator import Generator
+from .generation.request import Prompt
 from .runners.base import Runner, Values
 from .transfers import InputTensors, Spare, deliver, to_device
 from .value_checks import ValueChecks
@@ -69,6 +73,40 @@ class Engine:
             for info, result in zip(self.config.outputs, results, strict=True)
         }
 
+    def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        decoder_prompts: Prompt | Sequence[Prompt | None] | None = None,
+    ) -> list[RequestOutput]:
+        """A result for each prompt, which is a text or a list of token ids.
+
+        The other arguments hold for all the prompts, or are lists with an entry for each. Raises
+        `InputError` for an invalid one before any runs.
+        """
+        return self.generator.generate(prompts, params, decoder_prompts)
+
+    def stream(
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None = None,
+        *,
+        decoder_prompt: Prompt | None = None,
+    ) -> Iterator[RequestOutput]:
+        """What each step adds to one prompt's outputs. To cancel, close or drop the iterator."""
+        return self.generator.stream(self.generator.prepare(prompt, params, decoder_prompt))
+
+    @property
+    def generator(self) -> Generator:
+        """For a server: it queues requests without waiting, and calls back with their tokens."""
+        if not isinstance(runner := self._open_runner(), Generator):
+            raise InputError(
+                f"the engine {str(self.path)!r} does not generate; call run, or build the model "
+                "with --task generate"
+            )
+        return runner
+
     def validate(self, inputs: Mapping[str, Any]) -> dict[str, int]:
         """Check the inputs without running, and return the size of each dynamic dimension.
 
@@ -97,7 +135,9 @@ class Engine:
         return [f"{step.label} {step.uncapturable}" for step in steps if step.uncapturable]
 
     def close(self) -> None:
-        """Wait for the current run, then free the engine's memory."""
+        """Wait for the current run, or for all requests to generate, then free the memory."""
+        if isinstance(runner := self._runner, Generator):
+            runner.close()
         with self._lock:
             if self._finished is not None:
                 self._finished.synchronize()
@@ -115,15 +155,19 @@ class Engine:
             last = self._last_sizes = shapes, self._rules.sizes(tensors)
         return last[1]
 
-    def _forward(self, tensors: Values, sizes: Sizes, checks: ValueChecks) -> list[torch.Tensor]:
+    def _open_runner(self) -> Runner:
         if self._runner is None:
             raise EngineError(f"the engine {str(self.path)!r} is closed; load it again")
+        return self._runner
+
+    def _forward(self, tensors: Values, sizes: Sizes, checks: ValueChecks) -> list[torch.Tensor]:
+        runner = self._open_runner()
         if self._finished is not None:
             # The last run may be on another stream, and it uses the same buffers.
             self._finished.wait()
         try:
             moved = {name: to_device(tensor, self.device) for name, tensor in tensors.items()}
-            values = self._runner(moved, sizes, checks)
+            values = runner(moved, sizes, checks)
             checks.start(values)
             return self._own_outputs(values, moved)
         except SerrateError:

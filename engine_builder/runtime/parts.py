@@ -1,17 +1,27 @@
-"""Splits a packed graph into what runs before the tokens are packed, on them, and after."""
+"""Splits an engine's graph into its programs.
+
+A packed graph has what runs before the tokens are packed, on them, and after. One that generates
+has a decoder, and may have an encoder.
+"""
 
 from dataclasses import dataclass
 
 from ..analysis.host_tensors import host_tensors
-from ..format.config import Limits, Range
+from ..format.config import EngineConfig, Limits, Range
 from ..format.dims import parse_dim, size_of
+from ..format.generation import PICKED, GenerationConfig
 from ..format.markers import OFFSETS, RUNTIME_DOMAIN, TOKENS
 from ..graph.edit import Editor, graph_from_nodes, set_input
 from ..graph.ir import Graph, Node, Tensor
 from ..graph.walk import ancestors, free_inputs, is_constant, names, producer, unique
 
-# The name of the program that does the work: the packed core, or else the whole graph.
+# The name of the program that does the work: the packed core, the decoder, or the whole graph.
 MAIN = "main"
+ENCODER = "encoder"
+_USUAL_SEQUENCES = 64
+
+# A graph, with the ranges of its dimensions.
+Part = tuple[Graph, dict[str, Range]]
 
 
 @dataclass
@@ -77,9 +87,29 @@ def parts_from_graph(graph: Graph) -> Parts | None:
     )
 
 
-def main_part(graph: Graph, limits: Limits) -> tuple[Graph, dict[str, Range]]:
-    """What a backend compiles, with the ranges of its dimensions."""
-    parts = parts_from_graph(graph)
+def generation_parts(graph: Graph, config: GenerationConfig) -> dict[str, Part]:
+    """By name, in running order."""
+    (logits, *written), most = graph.outputs, config.max_batch_size
+    usual = min(most, _USUAL_SEQUENCES)
+
+    def part(outputs: list[Tensor], tokens: int) -> Part:
+        nodes = ancestors(outputs)
+        ranges = {
+            TOKENS.name: Range(1, usual, tokens),
+            OFFSETS.name: Range(2, usual + 1, most + 1),
+            PICKED.name: Range(1, usual, most),
+        }
+        return graph_from_nodes(nodes, free_inputs(nodes), outputs, graph), ranges
+
+    parts = {ENCODER: part(written, config.encoder_tokens)} if written else {}
+    return parts | {MAIN: part([logits], config.decoder_tokens)}
+
+
+def main_part(graph: Graph, config: EngineConfig) -> Part:
+    """What a backend compiles."""
+    if config.generation is not None:
+        return generation_parts(graph, config.generation)[MAIN]
+    parts, limits = parts_from_graph(graph), config.limits
     return (graph, limits.dims) if parts is None else (parts.core, parts.core_ranges(limits))
 
 

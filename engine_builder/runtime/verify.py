@@ -9,18 +9,22 @@ import numpy as np
 import torch
 
 from ..batching.merge import find_merging
-from ..errors import CheckError, EngineError, InputError
+from ..errors import CheckError, EngineError, InputError, first_line
 from ..format.cases import Case, LongCase, error_of, output_scales
 from ..format.config import CheckRecord, EngineConfig, LongCheck, Merging, OutputError
+from ..format.generation import LOGITS, GenerationConfig
 from ..graph.conversions import TORCH_FROM_NUMPY
 from .assemble import device_name
 from .engine import Engine
+from .generation.verify import forced_logits
 
 
 def verify_engine(
     engine: Engine, cases: Sequence[Case], long: LongCase | None = None
 ) -> CheckRecord:
     """The engine's record, passed. Raises `CheckError` on NaN or drift."""
+    if engine.config.generation is not None:
+        return _verify_generator(engine, engine.config.generation, cases)
     record, scales = engine.config.check, output_scales(cases)
     worst = dict.fromkeys(scales, 0.0)
     for case, sizes in zip(cases, record.sizes, strict=True):
@@ -48,6 +52,25 @@ def verify_engine(
         batchable_across_lengths=merging == "any_length",
         device=device_name(engine.device),
     )
+
+
+def _verify_generator(
+    engine: Engine, config: GenerationConfig, cases: Sequence[Case]
+) -> CheckRecord:
+    record, scale = engine.config.check, output_scales(cases)[LOGITS]
+    try:
+        found = forced_logits(engine.generator.model, config, cases)
+    except (EngineError, RuntimeError, ValueError) as error:
+        raise CheckError(
+            f"the engine fails where the source model runs: {first_line(error)}; try "
+            f"{remedies(engine.config)}"
+        ) from error
+    errors = [error_of(case, LOGITS, logits, scale) for case, logits in found]
+    for error, sizes in zip(errors, record.sizes, strict=True):
+        if error > record.errors[LOGITS].allowed:
+            raise _drift(engine, LOGITS, sizes, error, record.errors[LOGITS])
+    worst = {LOGITS: replace(record.errors[LOGITS], engine=max(errors))}
+    return replace(record, status="passed", errors=worst, device=device_name(engine.device))
 
 
 def _verify_long(
@@ -107,7 +130,6 @@ def remedies(config: EngineConfig) -> str:
     """The flags that would change this engine."""
     undoes = {"padding: removed": "--keep-padding", "attention: fused": "--no-fusion"}
     flags = ["a wider --precision"] * (config.precision != "fp32")
-    flags += [
-        flag for done, flag in undoes.items() if any(n.startswith(done) for n in config.notes)
-    ]
+    if config.generation is None:
+        flags += [f for done, f in undoes.items() if any(n.startswith(done) for n in config.notes)]
     return ", ".join(flags) + " or " * bool(flags) + "another --backend"

@@ -67,7 +67,7 @@ def build_plan(model, folder, options):
 def compile_inside(path):
     """The engine's core as full TensorRT gets it: with the plugins inside."""
     config = read_config(path)
-    return compile_plans(*main_part(read_graph(path / GRAPH), config.limits), path, inside=True)
+    return compile_plans(*main_part(read_graph(path / GRAPH), config), path, inside=True)
 
 
 def parsed_network(model, folder):

@@ -90,6 +90,9 @@ def _substituted(graph: Graph, dims: dict[Dim, Dim]) -> Graph:
 
 def with_proof(graph: Graph, config: EngineConfig) -> EngineConfig:
     """The config, allowing only what both its check and the proof do, with a note of why."""
+    if config.generation is not None:
+        # Its graph was shown to take each sequence alone as it was made.
+        return config
     record, proof = config.check, prove_merging(graph, config)
     batchable = record.batchable and proof.merging != "never"
     record = replace(

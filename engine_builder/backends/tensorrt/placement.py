@@ -8,6 +8,7 @@ from ....plugins.op import Op
 from ...format.config import Ranges
 from ...format.dims import Dim, is_known
 from ...format.dtypes import BOOL, FLOATS, INT32, INT64
+from ...format.generation import SLOTS
 from ...graph.control_flow import holds_plugins, is_control
 from ...graph.edit import Editor, copy_graph
 from ...graph.ir import Graph, Node
@@ -71,6 +72,8 @@ def whole_plan_obstacles(graph: Graph, ranges: Ranges) -> dict[str, str]:
 def _obstacle(node: Node, ranges: Ranges, placement: Placement) -> str | None:
     if is_control(node):
         return "it is control flow, which runs on the CPU"
+    if any(SLOTS in (tensor.shape or ()) for tensor in node.inputs):
+        return "a plan would copy the cache"
     return _lack(node, placement) or _shape_obstacle(node, ranges)
 
 

@@ -53,16 +53,18 @@ class ProductReader:
         # Layers share their buckets.
         self._rules: dict[tuple, _Rule | Declined] = {}
 
-    def read(self, scores: Scores, mix: Node, editor: Editor) -> Product:
+    def read(self, scores: Scores, mix: Node, editor: Editor, cross: bool) -> Product:
         summands = list(_summands(scores.folded, 1.0))
         matmuls = [(node, factor) for t, factor in summands if (node := producer(t, "MatMul"))]
         if len(matmuls) != 1:
             raise Declined(f"the scores are a sum of {len(matmuls)} matmuls, not one")
         ((matmul, factor),) = matmuls
-        check_operands(scores, matmul, mix, editor)
+        check_operands(scores, matmul, mix, editor, cross)
         others = [(t, own / factor) for t, own in summands if t is not matmul.outputs[0]]
         if not others:
             return Product(matmul, factor, None)
+        if scores.is_cross:
+            raise Declined("its keys have a length of their own, and relative terms")
         lookups = [_lookup(*other, matmul, scores.logits.shape[1]) for other in others]
         tables = {lookup.by_key: lookup.table for lookup in lookups}
         if len(tables) < len(lookups) or len({table.shape for table in tables.values()}) > 1:

@@ -142,6 +142,20 @@ def sparse_probe(
     return evaluate, positions
 
 
+def is_even(graph: Graph, cone: Sequence[Node], zeroed: Sequence[Tensor], largest: Sizes) -> bool:
+    """Whether the cone gives all queries and keys one value, which any small size then shows."""
+
+    def is_square(tensor: Tensor) -> bool:
+        return sum(not is_static([dim]) for dim in tensor.shape or ()) > 1
+
+    squares = [node for node in cone if any(map(is_square, (*node.inputs, *node.outputs)))]
+    if not all(_is_uniform(node) and node.op != "Trilu" for node in squares):
+        return False
+    read = unique(tensor for node in squares for tensor in _values_of(node))
+    sides = [t for t in read if not is_square(t) and t.name not in names(zeroed)]
+    return all(_follows_mask(runs, []) for runs in _evaluated(graph, sides, [], largest).values())
+
+
 # A tensor's values under each of several masks.
 _Runs = list[tuple[np.ndarray, np.ndarray]]
 

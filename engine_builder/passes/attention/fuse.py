@@ -17,7 +17,7 @@ from ...format.dims import Dim
 from ...format.dtypes import BOOL, INT32, INT64
 from ...graph.conversions import onnx_from_numpy
 from ...graph.edit import Editor, copy_graph, redirect, tidy
-from ...graph.ir import Graph, Node, Tensor
+from ...graph.ir import Graph, Node, Tensor, gs
 from ...graph.walk import COMPARISONS, RESHAPES, Declined, origin, scalar_of
 from ..packing.core import Layer, TokenLayout
 from ..packing.keyless import Keyless
@@ -73,16 +73,23 @@ class Fusion:
 
 
 def fuse_attention(
-    graph: Graph, limits: Limits, may_pad_right: bool = False, keep_padding: bool = False
+    graph: Graph,
+    limits: Limits,
+    may_pad_right: bool = False,
+    keep_padding: bool = False,
+    cross: bool = False,
 ) -> Fusion:
-    """With `may_pad_right`, a layer may count on rows that are padded on the right."""
+    """With `may_pad_right`, a layer may count on rows that are padded on the right.
+
+    With `cross`, a layer with no mask may have keys of another length, which packing cannot take.
+    """
     hoist_mask_tests(graph)
     einsums_to_matmuls(graph)
-    matches, declined = _match_layers(graph, limits)
+    matches, declined = _match_layers(graph, limits, cross)
     refused, needs_right = {}, False
     if kinds := {match.variant.keyless for match in matches} - {"none"}:
         trial = copy_graph(graph)
-        layers = _fuse(trial, _match_layers(trial, limits)[0]).layers
+        layers = _fuse(trial, _match_layers(trial, limits, cross)[0]).layers
         collapse_layouts(trial)
         keyless = Keyless(trial, layers, limits, keep_padding)
         refused, needs_right = keyless.judge(kinds, may_pad_right)
@@ -92,7 +99,9 @@ def fuse_attention(
     return replace(fusion, declined=declined, needs_right_padding=needs_right)
 
 
-def _match_layers(graph: Graph, limits: Limits) -> tuple[list[_Match], list[tuple[str, str]]]:
+def _match_layers(
+    graph: Graph, limits: Limits, cross: bool
+) -> tuple[list[_Match], list[tuple[str, str]]]:
     editor, reader = Editor(graph), TermReader(graph, limits)
     products, matches, declined = ProductReader(reader), [], []
     for softmax in graph.nodes:
@@ -102,7 +111,7 @@ def _match_layers(graph: Graph, limits: Limits) -> tuple[list[_Match], list[tupl
             continue
         try:
             scores, mix = match_scores(softmax, graph.opset), match_mix(softmax)
-            product = products.read(scores, mix, editor)
+            product = products.read(scores, mix, editor, cross)
             variant = replace(
                 reader.read(scores), softcap=scores.softcap, relative=product.relative
             )
@@ -118,19 +127,22 @@ def _fuse(graph: Graph, matches: Sequence[_Match]) -> Fusion:
     editor, fusion = Editor(graph), Fusion()
     shared: dict[tuple, tuple[Tensor, Tensor | None, Tensor | None]] = {}
     for match in matches:
-        (batch, _, length, _), mask = match.scores.logits.shape, match.variant.mask
+        (batch, _, length, keys), mask = match.scores.logits.shape, match.variant.mask
         key = (batch, length, mask and (mask.source.name, mask.padding))
         if key not in shared:
             shared[key] = _sequences(editor, batch, length, mask)
         offsets, keep, key_mask = shared[key]
         node = _replace(editor, match, offsets, key_mask)
-        fusion.layers.append(Layer(node, batch, length, mask.source if mask else None, keep))
+        if match.variant.cross:
+            node.inputs += [gs.Variable.empty(), _sequences(editor, batch, keys, None)[0]]
+        source = mask.source if mask else None
+        fusion.layers.append(Layer(node, batch, length, source, keep, match.softmax.name))
     tidy(graph)
     for batch, length in dict.fromkeys(key[:2] for key in shared):
         move_tokens_first(graph, batch, length)
     editor = Editor(graph)
     for match, layer in zip(matches, fusion.layers, strict=True):
-        layout = TokenLayout(layer.batch, layer.length, graph.opset)
+        layout = TokenLayout(layer.batch, match.scores.logits.shape[3], graph.opset)
         group = 1 if match.variant.relative else share_key_heads(layer.node, layout, editor)
         fusion.variants.append(replace(match.variant, group=group))
     tidy(graph)
@@ -158,7 +170,8 @@ def _replace(editor: Editor, match: _Match, offsets: Tensor, key_mask: Tensor | 
 
     def rows(tensor: Tensor, order: list[int]) -> Tensor:
         tensor = editor.transpose(editor.reshape(tensor, heads_apart(tensor, scores)), order)
-        return editor.cast(editor.reshape(tensor, [batch * length, *tensor.shape[2:]]), v.dtype)
+        flat = editor.reshape(tensor, [batch * tensor.shape[1], *tensor.shape[2:]])
+        return editor.cast(flat, v.dtype)
 
     operands = [rows(q, [0, 2, 1, 3]), rows(k, [0, 3, 1, 2]), rows(v, [0, 2, 1, 3])]
     op, tables, attributes = _call(variant, key_mask, editor)

@@ -31,6 +31,11 @@ class Scores:
     addends: list[tuple[Tensor, float]] = field(default_factory=list)
 
     @property
+    def is_cross(self) -> bool:
+        """Whether the keys have a length of their own."""
+        return self.logits.shape[2] != self.logits.shape[3]
+
+    @property
     def folded(self) -> Tensor:
         """The product before any reshape that parts the heads from the batch."""
         return self.product.inputs[0].inputs[0] if _unfolds(self.product) else self.product
@@ -134,23 +139,24 @@ def heads_apart(tensor: Tensor, scores: Scores) -> list[Dim]:
     return [*lead, *shape[1:]] if len(shape) == 3 and shape[0] == math.prod(lead) else shape
 
 
-def check_operands(scores: Scores, matmul: Node, mix: Node, editor: Editor) -> None:
+def check_operands(scores: Scores, matmul: Node, mix: Node, editor: Editor, cross: bool) -> None:
+    """With `cross`, the keys may have a length of their own."""
     tensors = [*matmul.inputs, mix.inputs[1]]
     q, k, v = (heads_apart(tensor, scores) for tensor in tensors)
     mixed_ranks = any(len({len(t.shape or ()) for t in n.inputs}) > 1 for n in (matmul, mix))
     if mixed_ranks or any(len(shape) != 4 for shape in (q, k, v)):
         raise Declined("q, k and v are not all [batch, heads, length, head size]")
-    batch, heads, length, size = q
-    if k[3] != length:
-        raise Declined(f"queries and keys differ in length ({length} and {k[3]})")
-    if list(scores.logits.shape) != [batch, heads, length, length]:
+    (batch, heads, length, size), keys = q, k[3]
+    if keys != length and not cross:
+        raise Declined(f"queries and keys differ in length ({length} and {keys})")
+    if list(scores.logits.shape) != [batch, heads, length, keys]:
         raise Declined(
-            f"the scores have shape {[batch, heads, length, length]}, but with their bias or mask "
+            f"the scores have shape {[batch, heads, length, keys]}, but with their bias or mask "
             f"{scores.logits.shape}"
         )
     # One key head may serve them all.
     shared = 1 if k[1] == 1 else heads
-    if k != [batch, shared, size, length] or v[:3] != [batch, shared, length]:
+    if k != [batch, shared, size, keys] or v[:3] != [batch, shared, keys]:
         raise Declined(f"q {q}, k {k} and v {v} are broadcast")
     if not is_static([heads, size, v[3]]) or max(size, v[3]) > MAX_HEAD_SIZE:
         raise Declined(f"heads must be fixed in number and at most {MAX_HEAD_SIZE} wide")

@@ -32,7 +32,14 @@ from ...graph.walk import (
     value_sources,
     variables,
 )
-from .distances import Evaluate, given_values, mask_patterns, refuse_sizes_as_values, sparse_probe
+from .distances import (
+    Evaluate,
+    given_values,
+    is_even,
+    mask_patterns,
+    refuse_sizes_as_values,
+    sparse_probe,
+)
 from .ramps import Ramp, read_ramp
 from .relative_bias import Bias, bias_from_buckets, bias_from_values
 from .skeleton import Scores
@@ -73,7 +80,7 @@ class TermReader:
         key = (*scores.logits.shape, *steps)
         if key not in self._known:
             try:
-                self._known[key] = self._evaluate(scores)
+                self._known[key] = (self._cross if scores.is_cross else self._evaluate)(scores)
             except Declined as reason:
                 self._known[key] = reason
             except EvaluationError as error:
@@ -115,6 +122,19 @@ class TermReader:
         if leaves and leaves[0].dtype != BOOL:
             self._refuse_weights(trials[1].evaluate, trials[1].sizes, leaves[0])
         return _with_ramp(candidates[0], ramp)
+
+    def _cross(self, scores: Scores) -> AttentionVariant:
+        """Between two sequences, nothing may be added."""
+        batch, _, *lengths = scores.logits.shape
+        zeroed = [scores.product]
+        cone, masks = self._cone(scores, zeroed)
+        refuse_sizes_as_values(self._graph, cone, scores.logits, batch, lengths[0])
+        largest = self._sizes({length: self._range(length)[1] for length in lengths})
+        if not masks and is_even(self._graph, cone, zeroed, largest):
+            probe = Probe(self._graph, [scores.logits], zeroed)
+            if not probe(self._sizes({}), given_values(zeroed, [], np.ones(0)))[0].any():
+                return AttentionVariant(cross=True)
+        raise Declined("its keys have a length of their own, and a bias or mask")
 
     def squares(self, indices: Tensor, logits: Tensor) -> list[tuple[np.ndarray, np.ndarray]]:
         """Some positions, and the `[..., length, length]` indices there. The last are longest."""

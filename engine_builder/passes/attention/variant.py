@@ -41,6 +41,7 @@ class AttentionVariant:
     # How many query heads read each key head.
     group: int = 1
     relative: RelativeTerms | None = None
+    cross: bool = False
 
     @property
     def keyless(self) -> Literal["none", "left", "any"]:
@@ -84,7 +85,7 @@ class AttentionVariant:
             rule = f"{buckets} buckets, max_distance" if buckets > 0 else "distances up to"
             parts.append(f"disentangled, {rule} {distance}")
         parts = [*(parts or ["no bias"]), "key mask" if self.mask else "no mask"]
-        parts += ["causal"] * self.causal
+        parts += ["causal"] * self.causal + ["cross-attention"] * self.cross
         sides = ((self.window_left, "back"), (self.window_right, "ahead"))
         if bounds := [f"{count} {side}" for count, side in sides if count >= 0]:
             parts.append(f"window {' and '.join(bounds)}")

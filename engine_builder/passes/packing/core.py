@@ -41,6 +41,8 @@ class Layer:
     # The model's own [batch, length] mask, and the same as bool, true at the keys that count.
     mask: Tensor | None
     keep: Tensor | None
+    # That of the Softmax that it replaces.
+    name: str = ""
 
 
 @dataclass(frozen=True)

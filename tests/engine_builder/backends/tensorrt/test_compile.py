@@ -199,7 +199,7 @@ def edit_first_step(**changes):
 def test_damage_is_found_before_tensorrt_reads_anything(flan, damage, words, tmp_path):
     path = shutil.copytree(flan, tmp_path / "e")
     damage(path)
-    graph, ranges = main_part(read_graph(path / GRAPH), read_config(path).limits)
+    graph, ranges = main_part(read_graph(path / GRAPH), read_config(path))
     with pytest.raises(EngineError, match=words):
         tensorrt.program_from_plans(graph, ranges, path, torch.device("cuda", 0))
 

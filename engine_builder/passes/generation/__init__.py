@@ -1,0 +1,1 @@
+"""Derives the programs that generate from a model's plain forward pass."""

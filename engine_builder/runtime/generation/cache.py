@@ -1,0 +1,123 @@
+"""The keys and values of running requests, in pages.
+
+A request gets all the pages that it can need when it is admitted, so it never waits for one, or
+fails for another's length. Each of its sequences has a lane: a row of the tables, with the slot of
+each position. The tables go by token, so a beam takes over its parent's keys by copying that row,
+and no key moves. A slot is written before it is read, so pages are never cleared.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from ....plugins.launcher import cdiv
+from ...errors import EngineError
+from ...format.generation import GenerationConfig
+from ...graph.conversions import TORCH_FROM_NUMPY
+from ...graph.ir import Tensor
+from ..transfers import to_device
+from .request import Request
+
+PAGE_SIZE = 16
+# The default size: this share of a GPU's free memory, which leaves room to load the next version
+# beside it, or this many bytes of the host's, which are touched only as they are used.
+_GPU_SHARE, _HOST_BYTES = 0.4, 2**32
+
+
+def pages_for(slots: int) -> int:
+    return cdiv(slots, PAGE_SIZE)
+
+
+def _free_bytes(device: torch.device) -> int:
+    idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + idle
+
+
+class KVCache:
+    def __init__(
+        self,
+        layers: Sequence[Tensor],
+        config: GenerationConfig,
+        device: torch.device,
+        size: int | None,
+    ) -> None:
+        """`layers` are the graph's caches. `size` is in bytes."""
+        page_bytes = PAGE_SIZE * sum(math.prod(t.shape[1:]) * t.dtype.itemsize for t in layers)
+        if size is None:
+            size = int(_GPU_SHARE * _free_bytes(device)) if device.type == "cuda" else _HOST_BYTES
+        source_len = config.max_input_len if config.has_encoder else 0
+        most = config.max_batch_size * pages_for(source_len + config.max_seq_len)
+        self.page_count, self._device = min(size // page_bytes, most), device
+        if self.page_count < 1:
+            raise EngineError(
+                f"the KV cache has {size} bytes but one page takes {page_bytes}; raise "
+                "--kv-cache-size"
+            )
+        self.layers = {
+            t.name: torch.empty(
+                (self.page_count * PAGE_SIZE, *t.shape[1:]),
+                dtype=TORCH_FROM_NUMPY[t.dtype],
+                device=device,
+            )
+            for t in layers
+        }
+        # Rows that only fill a bucket take the last lane, whose slots are nowhere.
+        self.spare_lane = config.max_batch_size
+        self.table, self.source_table = (
+            torch.full((self.spare_lane + 1, width), -1, dtype=torch.int32, device=device)
+            for width in (config.max_seq_len, source_len)
+        )
+        # Both are taken from the end.
+        self._free_pages = list(reversed(range(self.page_count)))
+        self._free_lanes = list(reversed(range(self.spare_lane)))
+
+    @property
+    def pages_in_use(self) -> int:
+        return self.page_count - len(self._free_pages)
+
+    def reserve(self, request: Request) -> bool:
+        """Gives the request its lanes and pages, if there is room."""
+        lanes, pages = request.search.params.width, pages_for(request.slots)
+        if lanes > len(self._free_lanes) or pages > len(self._free_pages):
+            return False
+        request.lanes, request.pages = (
+            self._free_lanes[-lanes:],
+            self._free_pages[: -pages - 1 : -1],
+        )
+        del self._free_lanes[-lanes:], self._free_pages[-pages:]
+        return True
+
+    def release(self, request: Request) -> None:
+        self._free_lanes += request.lanes
+        self._free_pages += reversed(request.pages)
+        request.lanes, request.pages = [], []
+
+    def write_tables(self, requests: Sequence[Request]) -> None:
+        """For requests that have just been given their pages. The source is in the first lane."""
+        rows, sources = [], []
+        for request in requests:
+            slots = (np.array(request.pages)[:, None] * PAGE_SIZE + np.arange(PAGE_SIZE)).ravel()
+            ends = np.cumsum([len(request.source), len(request.search.prompt)])
+            source, prompt, rest = np.split(slots[: request.slots], ends)
+            sources.append(source)
+            rows += [np.concatenate([prompt, own]) for own in np.split(rest, len(request.lanes))]
+        self._write(self.table, [lane for request in requests for lane in request.lanes], rows)
+        if self.source_table.shape[1]:
+            self._write(self.source_table, [request.lanes[0] for request in requests], sources)
+
+    def follow_parents(
+        self, lanes: torch.Tensor, parents: torch.Tensor, lengths: torch.Tensor
+    ) -> None:
+        """Each lane takes its parent's slots so far, and keeps its own for what is to come."""
+        rows = self.table.index_select(0, lanes)
+        is_past = torch.arange(rows.shape[1], device=self._device) < lengths[:, None]
+        self.table.index_copy_(0, lanes, torch.where(is_past, rows.index_select(0, parents), rows))
+
+    def _write(self, table: torch.Tensor, lanes: list[int], rows: list[np.ndarray]) -> None:
+        values = np.full((len(rows), max(map(len, rows))), -1, np.int32)
+        for padded, row in zip(values, rows, strict=True):
+            padded[: len(row)] = row
+        places, moved = (to_device(torch.as_tensor(x), self._device) for x in (lanes, values))
+        table[:, : values.shape[1]].index_copy_(0, places, moved)
