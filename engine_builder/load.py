@@ -27,12 +27,20 @@ from .runtime.verify import verify_engine
 logger = logging.getLogger("serrate")
 
 
-def load_engine(path: str | PathLike[str], device: str | torch.device | None = None) -> Engine:
+def load_engine(
+    path: str | PathLike[str],
+    device: str | torch.device | None = None,
+    *,
+    kv_cache_size: int | None = None,
+) -> Engine:
     """Load an engine, by default on the current GPU if its backend uses one.
 
     An engine that was not checked on this kind of device, or had to be recompiled, is checked now.
-    Raises `EngineError`. The folder is never written to.
+    One that generates takes at most `kv_cache_size` bytes for its cache, by default a share of the
+    free memory. Raises `EngineError`. The folder is never written to.
     """
+    if kv_cache_size is not None and not isinstance(kv_cache_size, int):
+        raise EngineError(f"kv_cache_size is {kv_cache_size!r} but must be a whole number of bytes")
     path = Path(path)
     config = folder.read_config(path)
     refuse_unknown(path, config)
@@ -64,9 +72,9 @@ def load_engine(path: str | PathLike[str], device: str | torch.device | None = N
                     here,
                 )
                 compiled = Path(stack.enter_context(TemporaryDirectory(prefix="serrate-")))
-                backend.compile(*main_part(graph, config.limits), compiled, config)
+                backend.compile(*main_part(graph, config), compiled, config)
             engine = engine_from_graph(
-                graph, replace(config, tensorrt=here), chosen, path, compiled
+                graph, replace(config, tensorrt=here), chosen, path, compiled, kv_cache_size
             )
         stale = compiled != path or config.check.device != device_name(chosen)
         if config.check.status != "off" and stale:
