@@ -42,18 +42,17 @@ def check_offsets(name: str, offsets: torch.Tensor) -> None:
 
 
 def check_offset_values(name: str, offsets: torch.Tensor, rows: int) -> None:
-    offsets = offsets.cpu()
-    if offsets[0] != 0:
-        raise ValueError(f"{name} starts at {int(offsets[0])} but must start at 0")
-    falls = (offsets[1:] < offsets[:-1]).nonzero()
-    if len(falls):
-        at = int(falls[0])
+    values = offsets.tolist()
+    if values[0] != 0:
+        raise ValueError(f"{name} starts at {values[0]} but must start at 0")
+    if values != sorted(values):
+        at = next(at for at in range(1, len(values)) if values[at] < values[at - 1])
         raise ValueError(
-            f"{name} falls from {int(offsets[at])} to {int(offsets[at + 1])} at index {at + 1}; "
+            f"{name} falls from {values[at - 1]} to {values[at]} at index {at}; "
             "offsets are running totals of lengths and never decrease"
         )
-    if int(offsets[-1]) > rows:
-        raise ValueError(f"{name} ends at {int(offsets[-1])} but there are only {rows} rows")
+    if values[-1] > rows:
+        raise ValueError(f"{name} ends at {values[-1]} but there are only {rows} rows")
 
 
 def check_head_sizes(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:

@@ -38,7 +38,7 @@ def attend_on_cpu(call: AttentionCall) -> torch.Tensor:
                     k, v = k[:, :, kept], v[:, :, kept]
                     seen = None if bias is None else bias[..., kept]
                 if k.numel():
-                    result.copy_(_attend(call, q.float(), k.float(), v.float(), seen))
+                    result.copy_(attend_block(call, q.float(), k.float(), v.float(), seen))
     return out
 
 
@@ -100,7 +100,7 @@ def _batch(tensor: torch.Tensor, rows: slice, count: int, part: slice) -> torch.
     )
 
 
-def _attend(
+def attend_block(
     call: AttentionCall,
     q: torch.Tensor,
     k: torch.Tensor,

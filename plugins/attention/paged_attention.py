@@ -1,6 +1,6 @@
 """`jagged_attention` for new queries, against keys and values that lie in the pages of a cache."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -14,59 +14,16 @@ from ..checks import (
 )
 from ..jagged.sequences import check_rows
 from ..op import Op, Spec, Tensors, allocate
-from .attention_cpu import attend_on_cpu
-from .call import MAX_ROWS, AttentionCall
+from .call import MAX_ROWS
 from .jagged_attention import JAGGED_ATTENTION, check_terms, fill_band
-from .t5_buckets import Band, band_from_rule
+from .paged_call import PagedCall
+from .paged_cpu import attend_to_pages
 from .write_pages import check_pages
 
 # Long caches are split until there are this many programs, two for each multiprocessor of an H100.
 PROGRAMS = 264
 # No tile has more rows than this.
 TILE_ROWS = 64
-
-
-class PagedCall(NamedTuple):
-    """In the schema's order. Shape rules fill it with Specs in place of tensors."""
-
-    q: torch.Tensor
-    pages: torch.Tensor
-    offsets: torch.Tensor
-    page_table: torch.Tensor
-    lengths: torch.Tensor
-    bias_table: torch.Tensor | None
-    scale: float
-    causal: bool
-    is_bidirectional: bool
-    max_distance: int
-    window_left: int
-    window_right: int
-    alibi_slopes: torch.Tensor | None
-    softcap: float
-
-    @property
-    def band(self) -> Band | None:
-        if self.bias_table is None:
-            return None
-        return band_from_rule(self.bias_table.shape[1], self.is_bidirectional, self.max_distance)
-
-    def terms(self) -> AttentionCall:
-        """What it adds to the scores, as a call with no keys yet."""
-        return AttentionCall(self.q, self.q, self.q, self.offsets, *self[5:10], None, *self[10:])
-
-    def gathered(self) -> AttentionCall:
-        """The same call, with each sequence's keys and values taken out of their pages."""
-        (count, size), d = self.pages.shape[:2], self.q.shape[2]
-        lengths = self.lengths.clamp(0, self.page_table.shape[1] * size)
-        places = torch.arange(int(lengths.max()) if len(lengths) else 0, device=lengths.device)
-        used = places < lengths[:, None]
-        page = self.page_table[:, places // size].long()
-        slots, found = (page * size + places % size)[used], ((page >= 0) & (page < count))[used]
-        by_slot = self.pages.flatten(0, 1) if count else self.pages.new_zeros(self.pages.shape[1:])
-        rows = by_slot.index_select(0, slots * found)
-        key_offsets = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
-        keys = {"k": rows[..., :d], "v": rows[..., d:], "key_offsets": key_offsets}
-        return self.terms()._replace(**keys, key_mask=found)
 
 
 def _check(*arguments: Any) -> None:
@@ -143,7 +100,7 @@ PAGED_ATTENTION = Op(
     outputs=lambda q, pages, *_: [Spec((*q.shape[:2], pages.shape[3] - q.shape[2]), q.dtype)],
     reference=lambda *arguments: JAGGED_ATTENTION.reference(*PagedCall(*arguments).gathered()),
     launch=_launch,
-    cpu=lambda *arguments: [attend_on_cpu(PagedCall(*arguments).gathered())],
+    cpu=lambda *arguments: [attend_to_pages(PagedCall(*arguments))],
     scratch=_scratch,
     prepare=_prepare,
     prepared_from=("bias_table",),

@@ -20,7 +20,8 @@ from ..compat import triton_architecture, triton_interprets
 from ..jagged.tiles_kernel import WINDOW, find_tile, launch_offsets_check, tile_count
 from ..launcher import cdiv, dot_precision, launch_kernel
 from .call import MAX_ROWS
-from .paged_attention import PROGRAMS, TILE_ROWS, PagedCall
+from .paged_attention import PROGRAMS, TILE_ROWS
+from .paged_call import PagedCall
 from .softmax_kernel import LOG2_E, empty_sums, rows_of_heads
 from .tuning import padded
 

@@ -34,8 +34,8 @@ def _check(pages: torch.Tensor, k: torch.Tensor, v: torch.Tensor, slots: torch.T
 
 def _write(pages: torch.Tensor, k: torch.Tensor, v: torch.Tensor, slots: torch.Tensor) -> None:
     by_slot, rows, slots = pages.flatten(0, 1), torch.cat([k, v], 2), slots.long()
-    inside = (slots >= 0) & (slots < len(by_slot))
-    if not inside.all():
+    if not all(0 <= slot < by_slot.shape[0] for slot in slots.tolist()):
+        inside = (slots >= 0) & (slots < by_slot.shape[0])
         rows, slots = rows[inside], slots[inside]
     by_slot.index_copy_(0, slots, rows)
 
