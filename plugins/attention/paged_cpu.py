@@ -74,5 +74,7 @@ def _bias(call: PagedCall, keys: int) -> torch.Tensor | None:
 
 
 @lru_cache(maxsize=256)
-def _buckets_behind(keys: int, count: int, is_bidirectional: bool, max_distance: int) -> torch.Tensor:
+def _buckets_behind(
+    keys: int, count: int, is_bidirectional: bool, max_distance: int
+) -> torch.Tensor:
     return buckets_from_relative(torch.arange(1 - keys, 1), count, is_bidirectional, max_distance)

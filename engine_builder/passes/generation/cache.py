@@ -11,12 +11,12 @@ from functools import cache
 
 from ....plugins.op import NAMESPACE
 from ...format.dtypes import INT32
-from ...format.generation import CACHE, IN_PLACE, SLOTS
+from ...format.generation import CACHE, IN_PLACE, PICKED, SLOTS
 from ...format.markers import OFFSETS, TOKENS
 from ...graph.edit import Editor, redirect, set_input, tidy
 from ...graph.ir import Tensor
 from ...graph.plugin_nodes import named_arguments
-from ...graph.walk import origin
+from ...graph.walk import origin, producer, variables
 from .decoder import Decoder
 from .rows import new_input
 
@@ -51,9 +51,23 @@ def add_cache(decoder: Decoder) -> None:
         inputs += [given["bias_table"], given["alibi_slopes"]]
         attributes = {"domain": NAMESPACE, **node.attrs}
         redirect(result, editor.add("paged_attention", inputs, q.dtype, result.shape, **attributes))
-    # The sampler widens only what it must.
-    logits = graph.outputs[0]
-    narrow = origin(logits, ("Identity", "Cast"))
-    set_input(logits.inputs[0], 0, narrow)
-    logits.dtype = narrow.dtype
     tidy(graph)
+    _pick_rows(editor, graph.outputs[0])
+    tidy(graph)
+
+
+def _pick_rows(editor: Editor, logits: Tensor) -> None:
+    """Only the rows that choose a token go through the last matmul. The logits keep its type."""
+    narrow = origin(logits, ("Identity", "Cast"))
+    set_input(first := logits.inputs[0], 0, narrow)
+    logits.dtype, chain = narrow.dtype, [first]
+    while first.op not in ("MatMul", "Gemm"):
+        maker = producer(variables(first.inputs)[0])
+        if maker is None or len(variables([*maker.inputs, *maker.outputs])) != 2:
+            break
+        chain.append(first := maker)
+    (rows,) = variables(first.inputs)
+    inputs, shape = [rows, new_input(editor, "picked", [PICKED])], [PICKED, *rows.shape[1:]]
+    redirect(rows, editor.add("Gather", inputs, rows.dtype, shape, axis=0), [first])
+    for node in chain:
+        node.outputs[0].shape = [PICKED, *node.outputs[0].shape[1:]]

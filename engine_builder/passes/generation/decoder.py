@@ -12,13 +12,13 @@ from ...analysis.value_rules import input_rules
 from ...errors import BuildError
 from ...format.config import Limits, TensorInfo
 from ...format.dims import dim_text
-from ...format.generation import LOGITS, PICKED
+from ...format.generation import LOGITS
 from ...format.layout import BatchLayout
 from ...format.markers import OFFSETS, TOKENS
-from ...graph.edit import Editor, copy_graph, set_input, tidy
+from ...graph.edit import Editor, copy_graph, tidy
 from ...graph.ir import Graph, Node, Tensor
-from ...graph.plugin_nodes import op_of, set_argument
-from ...graph.walk import Declined, present, producer, variables
+from ...graph.plugin_nodes import set_argument
+from ...graph.walk import Declined
 from ...options import BuildOptions
 from ..attention.fuse import Fusion, fuse_attention
 from ..precision import widen_inside
@@ -140,26 +140,6 @@ def _flatten(
         for node in cross:
             set_argument(node, "offsets", offsets)
             set_argument(node, "key_offsets", offsets)
-    tidy(graph)
-    _pick_rows(editor, graph.outputs[0])
     graph.outputs[0].name = LOGITS
     tidy(graph)
     return [*own, *cross]
-
-
-def _pick_rows(editor: Editor, logits: Tensor) -> None:
-    """Only the rows that choose a token go through the last matmul."""
-    chain = [logits.inputs[0]]
-    while chain[-1].op not in ("MatMul", "Gemm"):
-        (read, *others), maker = variables(chain[-1].inputs), None
-        if not others and len(read.outputs) == 1:
-            maker = producer(read)
-        if maker is None or op_of(maker) or len(variables(maker.inputs)) != 1:
-            break
-        chain.append(maker)
-    first = chain[-1]
-    index, rows = next(pair for pair in enumerate(first.inputs) if variables(pair[1:]))
-    inputs, shape = [rows, new_input(editor, "picked", [PICKED])], [PICKED, *rows.shape[1:]]
-    set_input(first, index, editor.add("Gather", inputs, rows.dtype, shape, axis=0))
-    for tensor in (tensor for node in chain for tensor in present(node.outputs)):
-        tensor.shape = [PICKED, *tensor.shape[1:]]

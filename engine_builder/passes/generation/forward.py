@@ -1,4 +1,4 @@
-"""Reads a graph as the forward pass of one sequence with no padding, which is what generating means.
+"""Reads a graph as the forward pass of one sequence with no padding, which generation must match.
 
 The batch becomes 1, masks become ones, and position ids count from 0.
 """

@@ -35,7 +35,7 @@ class Batch:
         self.offsets: list[int] = [0]
         self.lanes: list[int] = []
         self.lengths: list[int] = []
-        # To cross-attention, all the beams of a request are one sequence, so its keys are read once.
+        # To cross-attention a request's beams are one sequence, so its keys are read once.
         self.cross_offsets: list[int] = [0]
         self.cross_lanes: list[int] = []
         self.cross_lengths: list[int] = []

@@ -40,7 +40,7 @@ class Model:
         device: torch.device,
     ) -> None:
         self.cache, self.device, self._sampler = cache, device, sampler
-        state = _State(cache, sampler, device)
+        state, spare = _State(cache, sampler, device), cache.spare_lane
         columns = [name for name in Batch().columns if encoder or not name.startswith("cross_")]
         look_up = _named_step("look up", columns, decoder.inputs, state.decoder_inputs)
         (logits,), picks = decoder.outputs, ["picked_lanes", "picked_lengths", VARIANT]
@@ -49,13 +49,13 @@ class Model:
             [look_up, *decoder.steps, choose], [*columns, VARIANT], ["report", logits]
         )
         most = {"tokens": config.decoder_tokens, "sequences": config.max_batch_size}
-        self.decoder = StepRunner(program, most, cache.spare_lane, device, decodes=True)
+        self.decoder = StepRunner(program, most, spare, device, decodes=True)
         self.encoder = None
         if encoder is not None:
             columns, most = [*TOKEN_COLUMNS, "offsets"], most | {"tokens": config.encoder_tokens}
             look_up = _named_step("look up", columns, encoder.inputs, state.encoder_inputs)
             program = Program([look_up, *encoder.steps], [*columns, VARIANT], [])
-            self.encoder = StepRunner(program, most, cache.spare_lane, device, decodes=False)
+            self.encoder = StepRunner(program, most, spare, device, decodes=False)
 
     def start(self, requests: Sequence[Request]) -> None:
         """Readies requests that have their pages, and encodes their sources."""
@@ -76,7 +76,7 @@ class Model:
 
 
 class _State:
-    """What steps read and write. It is apart from `Model` so that no cycle keeps the cache alive."""
+    """What steps read and write. Inside `Model`, it would be part of a reference cycle."""
 
     def __init__(self, cache: KVCache, sampler: Sampler, device: torch.device) -> None:
         self._cache, self._sampler = cache, sampler

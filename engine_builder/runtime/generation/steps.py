@@ -1,12 +1,12 @@
 """Runs a program on a batch's columns. On a GPU that is one copy and, by bucket, one CUDA graph."""
 
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterable
+from itertools import product
+from typing import NamedTuple
 
-import numpy as np
 import torch
 
-from ....plugins.launcher import cdiv
 from ...backends.program import Program, Tensors
 from ...format.dims import Sizes
 from ..cuda_graphs.cache import BucketRule, GraphCache
@@ -16,38 +16,38 @@ from .batch import OFFSET_COLUMNS, TOKEN_COLUMNS, Columns
 
 # The program's last input, on the host.
 VARIANT = "variant"
-# A step with prompts has one of these counts of tokens. More take longer to run than to launch.
+# A step with prompts has one of these counts of tokens, and of sequences. More tokens take longer
+# to run than to launch.
 _TOKENS = (32, 64, 128, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096)
-_FEW_SEQUENCES = 8
+_SEQUENCES = (8, 64, 2**31)
 # Each column starts at a multiple of this many integers, so no kernel meets a new alignment.
 _ALIGNMENT = 32
 _MOST_GRAPHS, _MOST_COSTLY_GRAPHS = 192, 32
 _GREEDY = Variant()
 
 
-class StepRunner(BucketRule):
-    """The program's inputs are columns, and then `VARIANT`."""
+class _Span(NamedTuple):
+    """A column's place in the buffer."""
 
+    name: str
+    start: int
+    end: int
+
+
+class StepRunner:
     def __init__(
         self, program: Program, most: Sizes, spare_lane: int, device: torch.device, decodes: bool
     ) -> None:
-        """`most` limits the tokens and the sequences. If it `decodes`, they are often as many."""
-        self.program, self._names, self._most = program, program.inputs[:-1], most
-        self._spare_lane, self._device = spare_lane, device
-        sequences = most["sequences"]
-        steps = sorted({1, 2, 4, 8, 16, *range(32, 128, 16), *range(128, sequences, 64), sequences})
-        self._steps = [size for size in steps if size <= sequences and decodes]
-        self._tokens = sorted({min(size, most["tokens"]) for size in _TOKENS})
-        self._sequences = sorted({min(_FEW_SEQUENCES, sequences), sequences})
-        self._buffer = torch.zeros(self._size(most), dtype=torch.int64, device=device)
-        self.graphs = None
-        if can_capture(program, device):
-            self.most = _MOST_COSTLY_GRAPHS if program.graphs_are_costly else _MOST_GRAPHS
-            sizes = [(size, size) for size in self._steps]
-            if not program.graphs_are_costly:
-                sizes += [(tokens, count) for tokens in self._tokens for count in self._sequences]
-            self.at_load = [_sizes(*each, _GREEDY) for each in sorted({*sizes}, reverse=True)]
-            self.graphs = GraphCache(program, self, device)
+        """The program's inputs are columns, and then `VARIANT`.
+
+        `most` limits the tokens and the sequences. If it `decodes`, they are often as many.
+        """
+        self.program, self.buckets = (
+            program,
+            StepBuckets(program, most, spare_lane, device, decodes),
+        )
+        captures = can_capture(program, device)
+        self.graphs = GraphCache(program, self.buckets, device) if captures else None
 
     def __call__(self, columns: Columns, variant: Variant = _GREEDY) -> Tensors:
         """The outputs hold until the next call."""
@@ -55,10 +55,28 @@ class StepRunner(BucketRule):
         sizes = _sizes(len(columns["tokens"]), sequences, variant)
         captured = None if self.graphs is None else self.graphs.find(sizes)
         if captured is None:
-            self._upload(columns, sizes)
-            return self.program(*self._views(sizes))
-        self._upload(columns, captured.bucket)
+            self.buckets.upload(columns, sizes)
+            return self.program(*self.buckets.views(sizes))
+        self.buckets.upload(columns, captured.bucket)
         return captured.replay()
+
+
+class StepBuckets(BucketRule):
+    """All the graphs read their columns from one buffer. Those of greedy steps come at load."""
+
+    def __init__(
+        self, program: Program, most: Sizes, spare_lane: int, device: torch.device, decodes: bool
+    ) -> None:
+        self._names, self._spare_lane, limit = program.inputs[:-1], spare_lane, most["sequences"]
+        steps = (1, 2, 4, 8, 16, *range(32, 128, 16), *range(128, limit, 64), limit)
+        self._steps = _ladder(steps if decodes else (), limit)
+        self._tokens, self._sequences = _ladder(_TOKENS, most["tokens"]), _ladder(_SEQUENCES, limit)
+        self._buffer = torch.zeros(self._spans(most)[-1].end, dtype=torch.int64, device=device)
+        sizes = {(size, size) for size in self._steps}
+        if not program.graphs_are_costly:
+            sizes |= set(product(self._tokens, self._sequences))
+        self.at_load = [_sizes(*each, _GREEDY) for each in sorted(sizes, reverse=True)]
+        self.most = _MOST_COSTLY_GRAPHS if program.graphs_are_costly else _MOST_GRAPHS
 
     def bucket(self, sizes: Sizes) -> Sizes | None:
         tokens, sequences = sizes["tokens"], sizes["sequences"]
@@ -70,43 +88,45 @@ class StepRunner(BucketRule):
 
     def inputs(self, bucket: Sizes, tensors: Tensors) -> Tensors:
         # A capture runs the program once first, which must change no request's state.
-        self._upload({}, bucket)
-        return self._views(bucket)
+        self.upload({}, bucket)
+        return self.views(bucket)
 
-    def _spans(self, sizes: Sizes) -> Iterator[tuple[str, int, int]]:
-        """Each column's start and end in the buffer."""
-        start = 0
-        for name in self._names:
-            count = sizes["tokens" if name in TOKEN_COLUMNS else "sequences"]
-            count += name in OFFSET_COLUMNS
-            yield name, start, start + count
-            start += cdiv(count, _ALIGNMENT) * _ALIGNMENT
-
-    def _size(self, sizes: Sizes) -> int:
-        return [*self._spans(sizes)][-1][2]
-
-    def _views(self, sizes: Sizes) -> Tensors:
+    def views(self, sizes: Sizes) -> Tensors:
         variant = torch.tensor([sizes[name] for name in Variant._fields], device="cpu")
         return [*(self._buffer[start:end] for _, start, end in self._spans(sizes)), variant]
 
-    def _upload(self, columns: Columns, sizes: Sizes) -> None:
+    def upload(self, columns: Columns, sizes: Sizes) -> None:
         """The rest of a bucket is empty sequences, and rows of the spare lane."""
-        size, pinned = self._size(sizes), self._device.type == "cuda"
-        # PyTorch does not hand this memory out again until the copy has run.
+        spans = self._spans(sizes)
+        size, pinned = spans[-1].end, self._buffer.is_cuda
+        # PyTorch does not hand pinned memory out again until the copy has run.
         staged = torch.zeros(size, dtype=torch.int64, device="cpu", pin_memory=pinned)
-        host: np.ndarray = staged.numpy()
-        for name, start, end in self._spans(sizes):
+        host = staged.numpy()
+        for name, start, end in spans:
             values = columns.get(name, ())
-            host[start : start + len(values)] = values
-            if name.endswith("lanes"):
-                host[start + len(values) : end] = self._spare_lane
-            elif name in OFFSET_COLUMNS and values:
-                host[start + len(values) : end] = values[-1]
+            host[start : (filled := start + len(values))] = values
+            if filled < end and name.endswith("lanes"):
+                host[filled:end] = self._spare_lane
+            elif filled < end and name in OFFSET_COLUMNS and values:
+                host[filled:end] = values[-1]
         self._buffer[:size].copy_(staged, non_blocking=True)
+
+    def _spans(self, sizes: Sizes) -> list[_Span]:
+        spans, start = [], 0
+        for name in self._names:
+            count = sizes["tokens" if name in TOKEN_COLUMNS else "sequences"]
+            count += name in OFFSET_COLUMNS
+            spans.append(_Span(name, start, start + count))
+            start += count + -count % _ALIGNMENT
+        return spans
 
 
 def _sizes(tokens: int, sequences: int, variant: Variant) -> Sizes:
     return {"tokens": tokens, "sequences": sequences, **variant._asdict()}
+
+
+def _ladder(sizes: Iterable[int], limit: int) -> list[int]:
+    return sorted({min(size, limit) for size in sizes})
 
 
 def _round_up(size: int, ladder: list[int]) -> int | None:
