@@ -19,6 +19,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from ..compat import triton_architecture, triton_interprets
 from ..jagged.tiles_kernel import WINDOW, find_tile, launch_offsets_check, tile_count
 from ..launcher import cdiv, dot_precision, launch_kernel
+from .attention_kernel import _bias as band_tile
 from .call import MAX_ROWS
 from .paged_attention import PROGRAMS, TILE_ROWS
 from .paged_call import PagedCall
@@ -116,21 +117,21 @@ def launch_write(
 
 
 @triton.jit
-def _scores(q, k, ahead, seen, band_ptr, slope_ptr, head, scale, C: tl.constexpr):
-    """The base-2 logits of keys that lie `ahead` of their queries. -inf at those not `seen`."""
+def _scores(q, k, gap, found, band_ptr, slopes, scale, C: tl.constexpr):
+    """The base-2 logits of a tile whose first key is `gap` past its first query."""
     scores = tl.dot(q, k.T, input_precision=C.precision) * scale
     if C.softcap > 0:
         scores = C.softcap * (2 * tl.sigmoid(scores * (2 / C.softcap)) - 1)
-    if C.right >= 0:
-        seen &= ahead <= C.right
-    if C.left >= 0:
-        seen &= ahead >= -C.left
+    query, key = tl.arange(0, C.block_m)[:, None] // C.tile_heads, tl.arange(0, C.block_n)[None, :]
     if band_ptr is not None:
-        column = tl.minimum(tl.maximum(ahead, -C.reach), C.reach)
-        scores += tl.load(band_ptr + (2 * head[:, None] + 1) * C.centre + column, seen, 0.0)
-    if slope_ptr is not None:
-        scores -= tl.load(slope_ptr + head).to(tl.float32)[:, None] * tl.abs(ahead).to(tl.float32)
-    return tl.where(seen, scores * LOG2_E, -float("inf"))
+        scores += band_tile(band_ptr, gap, C.reach, C.block_m, C.block_n)
+    if slopes is not None:
+        scores -= slopes[:, None] * tl.abs(key + (gap - query)).to(tl.float32)
+    if C.right >= 0:
+        scores = tl.where(key + (gap - query) <= C.right, scores, -float("inf"))
+    if C.left >= 0:
+        scores = tl.where(key + (gap - query) >= -C.left, scores, -float("inf"))
+    return tl.where(found[None, :], scores * LOG2_E, -float("inf"))
 
 
 @triton.jit(
@@ -203,11 +204,17 @@ def paged_attention_kernel(
     q = tl.load(q_ptr + across_d, mask=inside[:, None] & (across_d < C.d), other=0.0)
     table_ptr += owner.to(tl.int64) * table_stride
     pages_ptr += first_head // C.group * WIDTH
+    if band_ptr is not None:
+        band_ptr += (2 * first_head.to(tl.int64) + 1) * C.centre
+    slopes = None
+    if slope_ptr is not None:
+        slopes = tl.load(slope_ptr + head).to(tl.float32)
 
     acc, total, peak = empty_sums(C.block_m, C.block_dv)
     # The loop runs at least once, as ptxas serialises the matmuls of one that may be skipped.
     for step in range(tl.maximum(tl.cdiv(high - low, C.block_n), 1)):
-        key = low + step * C.block_n + tl.arange(0, C.block_n)
+        n0 = low + step * C.block_n
+        key = n0 + tl.arange(0, C.block_n)
         page = tl.load(table_ptr + key // C.page_size, mask=key < high, other=-1).to(tl.int64)
         # A key that is not found is never loaded, so no NaN of another sequence is met.
         found = (page >= 0) & (page < page_count)
@@ -215,8 +222,7 @@ def paged_attention_kernel(
         slot_ptr = pages_ptr + (slot * (C.heads // C.group * WIDTH))[:, None]
         k = tl.load(slot_ptr + across_d, mask=found[:, None] & (across_d < C.d), other=0.0)
         v = tl.load(slot_ptr + C.d + across_dv, mask=found[:, None] & (across_dv < C.dv), other=0.0)
-        ahead, seen = key[None, :] - (m0 + query)[:, None], inside[:, None] & found[None, :]
-        scores = _scores(q, k, ahead, seen, band_ptr, slope_ptr, head, scale, C)
+        scores = _scores(q, k, n0 - m0, found, band_ptr, slopes, scale, C)
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
         total, peak = total * fade + tl.sum(weights, 1), new_peak
@@ -274,7 +280,9 @@ def _configure(call: PagedCall) -> tuple[Constants, int]:
         block_m, block_n, stages = TILE_ROWS, 64, 5 if overlap else 3
     else:
         block_m, block_n, stages = 32, 32, 3
-    tile_heads = next(size for size in range(min(group, block_m), 0, -1) if group % size == 0)
+    # A tile reads the band of one head.
+    most_heads = 1 if call.band else min(group, block_m)
+    tile_heads = next(size for size in range(most_heads, 0, -1) if group % size == 0)
     terms = (*call.terms().window, *(call.band or (0, 0)), float(call.softcap))
     blocks = (padded(d), padded(width - d), block_m, block_n, block_m // tile_heads, tile_heads)
     sizes, precision = (
@@ -298,15 +306,13 @@ def launch_attention(
     pages, offsets, table, lengths = (tensor.contiguous() for tensor in call[1:5])
     slopes = None if call.alibi_slopes is None else call.alibi_slopes.contiguous()
     (rows, heads, _), sequences = q.shape, lengths.shape[0]
-    across = heads // constants.tile_heads
     capacity = min(table.shape[1] * constants.page_size, MAX_ROWS // 2)
-    busy = max(cdiv(rows, constants.tile_queries), min(rows, sequences)) * across
+    programs = tile_count(rows, offsets, constants.tile_queries) * (heads // constants.tile_heads)
     splits = 1
     if capacity > _NOT_WORTH_SPLITTING:
-        splits = max(1, min(PROGRAMS // busy, cdiv(capacity, constants.block_n), _MOST_SPLITS))
-    programs = tile_count(rows, offsets, constants.tile_queries) * across
+        splits = max(1, min(PROGRAMS // programs, cdiv(capacity, constants.block_n), _MOST_SPLITS))
     # 1 lets the next kernel start early. 2 also finds the tile while the last kernel still runs.
-    head_start = (busy * splits <= _FEW_PROGRAMS) * (1 + (settled and sequences < WINDOW.value))
+    head_start = (programs * splits <= _FEW_PROGRAMS) * (1 + (settled and sequences < WINDOW.value))
     sizes = (sequences, rows, pages.shape[0], table.shape[1], capacity)
     launch_offsets_check(faults, offsets, rows)
     launch_kernel(

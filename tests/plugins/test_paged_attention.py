@@ -44,7 +44,7 @@ def assert_matches(found, plain, keys, terms):
 
 VARIANTS = {
     "cross": (6, 1, {}),
-    "t5": (6, 16, dict(causal=True, bias_table=TABLE, is_bidirectional=False, max_distance=20)),
+    "t5": (3, 16, dict(causal=True, bias_table=TABLE, is_bidirectional=False, max_distance=20)),
     "grouped": (2, 5, dict(causal=True, scale=0.25)),
     "window": (1, 16, dict(causal=True, window_left=9, softcap=2.0)),
     "alibi": (3, 1, dict(causal=True, alibi_slopes=SLOPES, scale=0.25)),
