@@ -16,14 +16,9 @@ from ..jagged.sequences import check_rows
 from ..op import Op, Spec, Tensors, allocate
 from .call import MAX_ROWS
 from .jagged_attention import JAGGED_ATTENTION, check_terms, fill_band
-from .paged_call import PagedCall
+from .paged_call import PROGRAMS, TILE_ROWS, PagedCall
 from .paged_cpu import attend_to_pages
 from .write_pages import check_pages
-
-# Long caches are split until there are this many programs, two for each multiprocessor of an H100.
-PROGRAMS = 264
-# No tile has more rows than this.
-TILE_ROWS = 64
 
 
 def _check(*arguments: Any) -> None:

@@ -7,6 +7,11 @@ import torch
 from .call import AttentionCall
 from .t5_buckets import Band, band_from_rule
 
+# Long caches are split until there are this many programs, two for each multiprocessor of an H100.
+PROGRAMS = 264
+# No tile has more rows than this.
+TILE_ROWS = 64
+
 
 class PagedCall(NamedTuple):
     """In the schema's order. Shape rules fill it with Specs in place of tensors."""

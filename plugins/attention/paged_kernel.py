@@ -21,8 +21,7 @@ from ..jagged.tiles_kernel import WINDOW, find_tile, launch_offsets_check, tile_
 from ..launcher import cdiv, dot_precision, launch_kernel
 from .attention_kernel import _bias as band_tile
 from .call import MAX_ROWS
-from .paged_attention import PROGRAMS, TILE_ROWS
-from .paged_call import PagedCall
+from .paged_call import PROGRAMS, TILE_ROWS, PagedCall
 from .softmax_kernel import LOG2_E, empty_sums, rows_of_heads
 from .tuning import padded
 

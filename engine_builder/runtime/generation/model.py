@@ -21,7 +21,7 @@ class Report(NamedTuple):
     """The sampler's report of a step, on its way to the host."""
 
     values: torch.Tensor
-    arrived: torch.cuda.Event | None
+    arrived: torch.cuda.Event | torch.Event | None
 
     def read(self) -> np.ndarray:
         if self.arrived is not None:
