@@ -16,7 +16,7 @@ from ...format.config import Padding
 from ...format.dims import is_static, symbols_in
 from ...format.dtypes import INT64
 from ...format.markers import TOKENS
-from ...graph.edit import Editor, graph_from_nodes, set_input
+from ...graph.edit import Editor, graph_from_nodes, redirect, set_input
 from ...graph.evaluate import EvaluationError, Probe
 from ...graph.ir import Graph, Node, Tensor
 from ...graph.walk import (
@@ -81,6 +81,10 @@ class Side:
             set_input(node, index, lookups[key])
         for tensor in [tensor for node, _ in self._core for tensor in present(node.outputs)]:
             tensor.shape = [TOKENS, *self._layout.features(tensor)]
+        for node, _ in self._core:
+            # It folded the batch into the length. TensorRT-RTX fails on a Split after it.
+            if node.op == "Reshape" and node.inputs[0].shape == node.outputs[0].shape:
+                redirect(node.outputs[0], node.inputs[0])
 
     def _find_core(self, outputs: Sequence[Tensor], attention: dict[int, list[int]]) -> Core:
         core: dict[int, tuple[Node, list[int]]] = {}
