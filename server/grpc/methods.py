@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 from google.protobuf.message import DecodeError
-from grpc.aio import EOF, ServicerContext
+from grpc.aio import ServicerContext
 
 from ..core import metadata
 from ..core.admission import Admission
@@ -45,7 +45,7 @@ async def _model_infer(repository: Repository, context: ServicerContext) -> byte
         if len(reply) > FREE_BYTES:
             memory.check_reply(len(reply))
             unsent = memory.hand_over(len(reply))
-            context.add_done_callback(lambda _: unsent.close())
+            context.add_done_callback(lambda _: unsent.close())  # pyright: ignore[reportArgumentType]
         return reply
 
 
@@ -126,7 +126,7 @@ def _admission(repository: Repository) -> Admission:
 
 
 async def _read(kind: str, context: ServicerContext, admission: Admission) -> Any:
-    if (data := await context.read()) is EOF:
+    if not isinstance(data := await context.read(), bytes):
         raise RequestError("the call has no message; send one")
     admission.uploaded = True
     admission.memory.resize(2 * len(data))

@@ -1,14 +1,16 @@
 """`serve-engine` given a model in place of an engine."""
 
+import fcntl
 import os
 import shutil
 import signal
+import time
 from types import SimpleNamespace
 
 import huggingface_hub
 import numpy as np
 import pytest
-from support.models.sentence import TEXTS, save_t5_embedder
+from support.models.sentence import TEXTS, save_bert
 from support.servers.serving import serving
 
 from serrate.server import hub
@@ -36,9 +38,9 @@ def folder_for(model, device="cpu"):
 
 
 def test_a_model_is_built_once_and_served_under_its_name(tmp_path, capfd):
-    from sentence_transformers import SentenceTransformer
+    from sentence_transformers import CrossEncoder
 
-    model = save_t5_embedder(tmp_path)
+    model = save_bert(tmp_path / "tiny-v1.5", labels=1)
     second = CachedEngine(str(model), "cpu")
     (killed := second.folder.with_name(".building-0")).mkdir(parents=True)
     with serving(f"{model}/", "--device", "cpu", wait=False) as server:
@@ -50,9 +52,10 @@ def test_a_model_is_built_once_and_served_under_its_name(tmp_path, capfd):
         assert waiting.startswith("Waiting for another") and not killed.exists()
         assert "on CPU: onnxruntime, fp32; at most 32 texts" in server.process.stdout.readline()
         server.wait_until_ready()
-        reply = server.http.post("/v1/embeddings", json={"model": "t5-v1.5", "input": TEXTS[1:]})
-    found = [row["embedding"] for row in reply.json()["data"]]
-    expected = SentenceTransformer(str(model), device="cpu").encode(TEXTS[1:])
+        body = {"model": "tiny-v1.5", "query": "the", "documents": TEXTS[1:]}
+        rows = server.http.post("/v1/rerank", json=body).json()["results"]
+    found = [row["relevance_score"] for row in sorted(rows, key=lambda row: row["index"])]
+    expected = CrossEncoder(str(model), device="cpu").predict([("the", t) for t in TEXTS[1:]])
     # This is the least that the build's check allows in fp32.
     assert np.linalg.norm(found - expected) < 5e-5 * np.linalg.norm(expected)
     CachedEngine(str(model), "cpu").build_if_missing()
@@ -62,9 +65,13 @@ def test_a_model_is_built_once_and_served_under_its_name(tmp_path, capfd):
 def test_a_signal_ends_the_build_and_leaves_no_engine(model, cache):
     with serving(model, "--device", "cpu", wait=False) as server:
         assert server.process.stdout.readline().startswith("Building ")
+        time.sleep(0.2)
         server.process.send_signal(signal.SIGTERM)
         assert server.process.wait(60) == 0
-    assert [path.name for path in cache.glob("engines/*/*")] == ["lock"]
+    (left,) = cache.glob("engines/*/*")
+    # A build that was still running would hold this lock.
+    with open(left.with_name("lock")) as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
 def test_each_precision_is_tried_before_it_gives_up(model, monkeypatch, capfd):
@@ -123,10 +130,10 @@ def test_a_hub_model_follows_its_revision_and_is_reused_offline(monkeypatch):
     answer(None)
     with pytest.raises(ServeError, match=r"'engiens/a' does not exist.*no route.*build-engine"):
         folder_for("engiens/a")
-    for time, commit in enumerate(["b1", "a2"]):
+    for order, commit in enumerate(["b1", "a2"]):
         answer(commit)
         (built := folder_for("owner/name")).mkdir(parents=True)
-        os.utime(built, (time, time))
+        os.utime(built, (order, order))
     answer(None)
     assert folder_for("owner/name") == built
     with pytest.raises(ServeError, match="does not exist"):
