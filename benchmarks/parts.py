@@ -22,6 +22,7 @@ from .ops.lanes import lane_jobs
 from .ops.sparse import ALGORITHMS, matmuls, tiles
 from .server.load import build_served, under_load
 from .server.overhead import overhead
+from .server.sentences import Sentences
 from .server.single_requests import serve
 from .server.soak import overload, soak
 from .server.traffic import Texts, Users
@@ -213,6 +214,7 @@ def ranker_jobs(tiny: bool) -> list[Job]:
 
 def server_parts(tiny: bool) -> dict[str, list[Job]]:
     kinds = (Texts("t5-base", 512, 2048, 512, 32768), Users(Ranking(256, 2048, 32), 2048))
+    kinds += (Sentences("minilm", None, 4096), Sentences("bert", "bert-base", 4096))
     if tiny:
         kinds = (Texts("t5-tiny", 32, 64, 64, 512), Users(Ranking(32, 24, 3, _TINY_RANKER), 64))
     turns = (1, 1) if tiny else (3, 2)
@@ -220,10 +222,11 @@ def server_parts(tiny: bool) -> dict[str, list[Job]]:
         "server": [
             *(Job(f"served {kind.name} build", build_served, (kind,)) for kind in kinds),
             *(Job(f"served {kind.name}", under_load, (kind, *turns)) for kind in kinds),
+            Job("served soak", soak, (500, 8, 2) if tiny else (100_000, 64, 4)),
         ],
         "overhead": [Job("overhead", overhead, (1, 1) if tiny else (5, 3))],
         "soak": [
-            Job("soak", soak, (500, 8) if tiny else (100_000, 64)),
+            Job("soak", soak, (500, 8, 2) if tiny else (100_000, 64, 3)),
             Job("overload", overload, (1 if tiny else 30,)),
         ],
     }

@@ -6,11 +6,11 @@ import os
 import re
 import sys
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import fields
 from pathlib import Path
 
-from ..engine_builder.errors import SerrateError
+from ..engine_builder.errors import EngineError, SerrateError
 from ..engine_builder.telemetry import turn_off_telemetry
 from .core.errors import ServeError
 from .core.process_setup import default_workers, set_up_logging, wants_gpu
@@ -43,12 +43,13 @@ def _serve(options: argparse.Namespace, settings: Settings) -> None:
         require_exporter()
     models = filter(needs_building, options.engines)
     cached = {model: CachedEngine(model, settings.device) for model in models}
-    unbuilt = {model: engine.folder for model, engine in cached.items()}
-    folders = _folders_by_name(options.engines, unbuilt)
-    built = [folder for folder in folders.values() if folder not in unbuilt.values()]
-    workers = options.workers or default_workers(
-        any(engine.gpu for engine in cached.values()) or wants_gpu(built, settings)
-    )
+    folders = _folders_by_name(options.engines, {m: e.folder for m, e in cached.items()})
+    on_gpu = any(engine.gpu for engine in cached.values())
+    for folder in folders.values():
+        # The load names the model whose config cannot be read. One from the hub may have none yet.
+        with suppress(EngineError):
+            on_gpu = on_gpu or wants_gpu([folder], settings)
+    workers = options.workers or default_workers(on_gpu)
 
     from .core.sockets import listen_together
     from .grpc.port import reserve_port

@@ -47,8 +47,7 @@ class Recipe:
 # fp16 rounds an eighth as much as bf16, and the build scales the matmuls that near its range.
 # Texts of 64 tokens reach both limits together.
 _GPU = Recipe(("fp16", "bf16"), max_batch_size=256, max_num_tokens=16384)
-# Every other request waits for a run, and on a CPU one of 16,384 tokens takes many seconds.
-_CPU = Recipe(("fp32",), max_batch_size=32, max_num_tokens=2048)
+_CPU = Recipe(("fp32",), max_batch_size=64, max_num_tokens=16384)
 
 
 def needs_building(path: str) -> bool:

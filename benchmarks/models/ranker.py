@@ -117,18 +117,21 @@ def ranker_compiled(bench: Bench, work: Ranking) -> None:
             bench.record(**row, contender="torch.compile", **timed(replay, bench.device))
 
 
-def ranker_build(bench: Bench, work: Ranking) -> None:
+def ranker_source(folder: Path, work: Ranking) -> tuple[Path, dict[str, Any]]:
+    """Its ONNX file, and the options of its build."""
     model, batch = work.model(), work.batch("cpu")
     # A script is not run as it is exported. PyTorch 2.16 has no TorchScript.
     model = torch.jit.script(model) if hasattr(torch.jit, "script") else model
     few = _example().made_up_batch(_example().Sizes(**work.sizes), [5, 9], [3, 2])
-    engine_builder.build_engine(
-        _example().export(model, few, bench.folder / "ranker.onnx"),
-        backend="torch",
-        precision="bf16",
-        max_batch_size=work.users,
-        max_num_tokens=1 << max(map(len, batch.values())).bit_length(),
-    )
+    tokens = 1 << max(map(len, batch.values())).bit_length()
+    limits = {"max_batch_size": work.users, "max_num_tokens": tokens}
+    path = _example().export(model, few, folder / "ranker.onnx")
+    return path, {"backend": "torch", "precision": "bf16", **limits}
+
+
+def ranker_build(bench: Bench, work: Ranking) -> None:
+    path, options = ranker_source(bench.folder, work)
+    engine_builder.build_engine(path, **options)
 
 
 def ranker_engine(bench: Bench, work: Ranking) -> None:

@@ -1,6 +1,8 @@
-"""A real model under load: the rate against the engine's own, and latency at half that rate."""
+"""A model under load: its rate beside the engine's own and another commit's, and its latency."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,17 +14,23 @@ from serrate import engine_builder  # pyright: ignore[reportMissingImports]
 
 from ..harness.job import Bench, Row
 from ..harness.measure import agreement, in_turns, relative_error, timed
-from .overhead import doubles, trivial
-from .process import Arrays, Server, serrate_server
-from .traffic import Texts, Users
+from .process import Arrays, Server, build, serrate_server
+from .traffic import Traffic
 from .wrk import load, require_wrk, write_requests
 
-Traffic = Texts | Users
-
-# Sequences in a request -> enough connections to keep three full batches under way.
-_CONNECTIONS = {16: 64, 1: 256}
-_MANY = max(_CONNECTIONS.values())
+# This may name a folder of `pip install --target` with an earlier commit, to serve in turns.
+EARLIER_VARIABLE = "SERRATE_EARLIER"
 _CHECKED_SEQUENCES = 32
+_HALF_LOAD_CONNECTIONS = 256
+
+
+def _sites() -> dict[str, str | None]:
+    earlier = os.environ.get(EARLIER_VARIABLE)
+    return {"serrate": None} | ({"earlier": earlier} if earlier else {})
+
+
+def _engine(bench: Bench, traffic: Traffic, contender: str) -> Path:
+    return _folder(bench, traffic) / contender / f"{traffic.name}.engine"
 
 
 def _folder(bench: Bench, traffic: Traffic) -> Path:
@@ -35,13 +43,16 @@ def _tensors(bench: Bench, inputs: Arrays) -> dict[str, torch.Tensor]:
     return {name: torch.tensor(array, device=bench.device) for name, array in inputs.items()}
 
 
-def _requests(traffic: Traffic, size: int, count: int) -> list[Arrays]:
-    return [traffic.request(start, start + size) for start in range(0, count, size)]
-
-
 def build_served(bench: Bench, traffic: Traffic) -> None:
     require_wrk()
-    traffic.build(bench, _folder(bench, traffic))
+    source, options = traffic.source(bench, _folder(bench, traffic))
+
+    def build_for(contender: str, site: str | None) -> None:
+        (engine := _engine(bench, traffic, contender)).parent.mkdir()
+        build(source, engine, options, site)
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(build_for, _sites(), _sites().values()))
 
 
 def _own_runs(bench: Bench, traffic: Traffic, engine: Any) -> dict[int, Any]:
@@ -52,7 +63,8 @@ def _own_runs(bench: Bench, traffic: Traffic, engine: Any) -> dict[int, Any]:
     fitting = int(traffic.tokens.cumsum().searchsorted(limits.max_num_tokens or rows, "right"))
     calls = {}
     for count in (max(1, min(fitting, sequences) // share) for share in (1, 2, 4)):
-        call = partial(engine.run, _tensors(bench, traffic.request(0, count)))
+        inputs = _tensors(bench, traffic.request(0, count))
+        call = partial(engine.run, {info.name: inputs[info.name] for info in engine.config.inputs})
         # A bucket gets its CUDA graph when it recurs.
         for _ in range(3):
             call()
@@ -69,50 +81,65 @@ def _measured(server: Server, model: str, *arguments: Any) -> Row:
     return row | {"requests_a_run": round(requests / max(runs, 1), 1)}
 
 
-def under_load(bench: Bench, traffic: Traffic, rounds: int, seconds: int) -> None:
-    require_wrk()
-    name, folder = traffic.name, _folder(bench, traffic)
-    trivial_engine, trivial_requests = trivial(folder)
-    files = {
-        size: write_requests(
-            folder / f"{size}.requests", name, _requests(traffic, size, traffic.count)
-        )
-        for size in _CONNECTIONS
-    }
-    exact, own = traffic.answers(bench, _tensors(bench, traffic.request(0, _CHECKED_SEQUENCES)))
-    bench.need(f"served {name} build")
-    path = folder / f"{name}.engine"
-    with serrate_server(path, trivial_engine) as server, ThreadPoolExecutor(32) as pool:
-        calls = _own_runs(bench, traffic, engine_builder.load_engine(path, bench.device))
-        server.wait_until_ready()
-        # Answers are checked during the warm-up, when they share their runs with others.
-        checks = {}
-        for connections in (_MANY // 2, 4):
+def _answers_under_load(
+    server: Server, traffic: Traffic, files: dict[str, Path]
+) -> dict[str, torch.Tensor]:
+    """This is the warm-up too, so the checked sequences share their runs with others."""
+    answers = {}
+    with ThreadPoolExecutor(_CHECKED_SEQUENCES) as pool:
+        for connections in (96, 4):
             warming = [pool.submit(load, server, file, connections, 1) for file in files.values()]
-            for size in files.keys() - checks.keys():
-                requests = _requests(traffic, size, _CHECKED_SEQUENCES)
-                found = np.concatenate(list(pool.map(partial(server.infer, name), requests)))
-                checks[size] = agreement(torch.tensor(found), exact, relative_error(own, exact))
+            for kind in files.keys() - answers.keys():
+                size = traffic.kinds[kind][0]
+                starts = np.arange(0, _CHECKED_SEQUENCES, size)
+                found = pool.map(partial(traffic.ask, server, kind), starts, starts + size)
+                answers[kind] = torch.tensor(np.concatenate(list(found)))
             for warm_up in warming:
                 warm_up.result()
+    return answers
 
-        def record(workload: str, stage: str, row: Row, check: Row) -> None:
-            row = row | check
-            bench.record(model=name, workload=workload, contender="serrate", stage=stage, **row)
 
+def under_load(bench: Bench, traffic: Traffic, rounds: int, seconds: int) -> None:
+    require_wrk()
+    name, files = traffic.name, {}
+    for kind, (size, _) in traffic.kinds.items():
+        requests = (traffic.http(kind, at, at + size) for at in range(0, traffic.count, size))
+        files[kind] = write_requests(_folder(bench, traffic) / f"{kind}.requests", requests)
+    exact, own = traffic.answers(bench, _tensors(bench, traffic.request(0, _CHECKED_SEQUENCES)))
+    bench.need(f"served {name} build")
+    with ExitStack() as stack:
+        servers = {
+            who: stack.enter_context(serrate_server(_engine(bench, traffic, who), site=site))
+            for who, site in _sites().items()
+        }
+        engine = engine_builder.load_engine(_engine(bench, traffic, "serrate"), bench.device)
+        calls, checks = _own_runs(bench, traffic, engine), {}
+        for who, server in servers.items():
+            server.wait_until_ready()
+            for kind, found in _answers_under_load(server, traffic, files).items():
+                checks[who, kind] = agreement(found, exact, relative_error(own, exact))
+
+        def take(who: str, kind: str, connections: int = 0, rate: float | None = None) -> Row:
+            connections = connections or traffic.kinds[kind][1]
+            return _measured(servers[who], name, files[kind], connections, seconds, rate)
+
+        def record(who: str, kind: str, stage: str, row: Row) -> None:
+            labels = {"model": name, "workload": kind, "contender": who, "stage": stage}
+            bench.record(**labels, **row, **checks[who, kind])
+
+        mean, ours = float(traffic.tokens.mean()), servers["serrate"]
         with bench.alone():
             for tokens, call in calls.items():
-                micros = timed(call, bench.device)["median_us"]
-                rate = round(tokens / micros * 1e6)
-                bench.record(model=name, stage="engine", tokens=tokens, tokens_per_second=rate)
-            takes = {0: partial(_measured, server, "trivial", trivial_requests, _MANY, seconds)}
-            for size, file in files.items():
-                takes[size] = partial(_measured, server, name, file, _CONNECTIONS[size], seconds)
-            rows = in_turns(takes, rounds, "per_second")
-            record("trivial", "full", rows[0], {"agrees": doubles(server)})
-            for size, file in files.items():
-                full = rows[size]
-                rate = round(full["per_second"] * size * float(traffic.tokens.mean()))
-                record(str(size), "full", full | {"tokens_per_second": rate}, checks[size])
-                half = _measured(server, name, file, _MANY, seconds, full["per_second"] / 2)
-                record(str(size), "half", half, checks[size])
+                rate = round(tokens / timed(call, bench.device)["median_us"] * 1e6 / mean)
+                bench.record(model=name, stage="engine", tokens=tokens, sequences_per_second=rate)
+            full = in_turns({key: partial(take, *key) for key in checks}, rounds, "per_second")
+            for (who, kind), row in full.items():
+                rate = round(row["per_second"] * traffic.kinds[kind][0])
+                record(who, kind, "full", row | {"sequences_per_second": rate})
+            for kind in files:
+                rate = full["serrate", kind]["per_second"] / 2
+                record("serrate", kind, "half", take("serrate", kind, _HALF_LOAD_CONNECTIONS, rate))
+            for who in servers:
+                record(who, "1", "alone", take(who, "1", 1))
+        sizes = [ours.resident_bytes(of=each) for each in (None, *ours.front_ends())]
+        bench.record(model=name, stage="memory", mean_tokens=round(mean, 1), resident_bytes=sizes)

@@ -10,7 +10,7 @@ import onnx
 from serrate import engine_builder  # pyright: ignore[reportMissingImports]
 
 from ..harness.job import Bench, SkippedError
-from .process import Server, serrate_server, started
+from .process import Server, binary_body, http_request, serrate_server, started
 from .wrk import load, require_wrk, write_requests
 
 PEER_VARIABLE = "PYTRITON_PYTHON"
@@ -20,17 +20,20 @@ INPUT = np.arange(_WIDTH, dtype=np.float32)[None]
 _PEER_SCRIPT = Path(__file__).with_name("triton_peer.py")
 
 
-def engine_from_text(folder: Path, name: str, graph: str, **options: object) -> Path:
+def engine_from_text(
+    folder: Path, name: str, graph: str, backend: str = "onnxruntime", **options: object
+) -> Path:
     header = '<ir_version: 10, opset_import: ["" : 18]>'
     onnx.save(onnx.parser.parse_model(header + graph), folder / f"{name}.onnx")
-    return engine_builder.build_engine(folder / f"{name}.onnx", backend="onnxruntime", **options)
+    return engine_builder.build_engine(folder / f"{name}.onnx", backend=backend, **options)
 
 
-def trivial(folder: Path) -> tuple[Path, Path]:
+def trivial(folder: Path, backend: str = "onnxruntime") -> tuple[Path, Path]:
     """An engine that doubles 1 KiB of floats, and a file with its request."""
     graph = f"g (float[batch, {_WIDTH}] x) => (float[batch, {_WIDTH}] y) {{ y = Add(x, x) }}"
-    engine = engine_from_text(folder, "trivial", graph, max_batch_size=_MOST_ROWS)
-    return engine, write_requests(folder / "trivial.requests", "trivial", [{"x": INPUT}])
+    engine = engine_from_text(folder, "trivial", graph, backend, max_batch_size=_MOST_ROWS)
+    request = http_request("trivial", *binary_body({"x": INPUT}))
+    return engine, write_requests(folder / "trivial.requests", [request])
 
 
 def doubles(server: Server) -> bool:

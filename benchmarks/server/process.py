@@ -1,6 +1,7 @@
 """Starts a server on loopback and talks to it, with none of the server's own code."""
 
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -20,6 +21,7 @@ JSON_LENGTH = "Inference-Header-Content-Length"
 _DATATYPES = {"int64": "INT64", "float32": "FP32"}
 # What the `serve-engine` script runs, in this interpreter whatever PATH holds.
 SERVE = "import sys; from serrate.server.cli import main; sys.exit(main())"
+_BUILD = SERVE.replace("server.cli", "engine_builder.cli")
 
 
 def binary_body(inputs: Arrays, **fields: Any) -> tuple[bytes, int]:
@@ -74,21 +76,27 @@ class Server:
         (found,) = self.client.get(f"/v2/models/{model}/stats").json()["model_stats"]
         return np.array([found["inference_stats"]["success"]["count"], found["execution_count"]])
 
-    def resident_bytes(self, peak: bool = False) -> int:
-        lines = Path(f"/proc/{self.process.pid}/status").read_text().splitlines()
+    def front_ends(self) -> list[int]:
+        """The ids of its other processes."""
+        lists = Path(f"/proc/{self.process.pid}/task").glob("*/children")
+        return [int(child) for path in lists for child in path.read_text().split()]
+
+    def resident_bytes(self, peak: bool = False, of: int | None = None) -> int:
+        """That of the engines' process, or of a front end."""
+        lines = Path(f"/proc/{of or self.process.pid}/status").read_text().splitlines()
         key = "VmHWM:" if peak else "VmRSS:"
-        return 1024 * next(int(line.split()[1]) for line in lines if line.startswith(key))
+        return 1024 * next((int(line.split()[1]) for line in lines if line.startswith(key)), 0)
 
 
 @contextmanager
-def started(*command: object) -> Iterator[Server]:
+def started(*command: object, site: str | None = None) -> Iterator[Server]:
     """Runs `command --port PORT`. It may still be loading."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     arguments = [*map(str, command), "--port", str(port)]
     url, plain = f"http://127.0.0.1:{port}", {"Accept-Encoding": "identity"}
     with (
-        subprocess.Popen(arguments, stdout=subprocess.DEVNULL) as process,
+        subprocess.Popen(arguments, stdout=subprocess.DEVNULL, env=_environment(site)) as process,
         httpx.Client(base_url=url, headers=plain, timeout=None, trust_env=False) as client,
     ):
         try:
@@ -100,5 +108,19 @@ def started(*command: object) -> Iterator[Server]:
             process.kill()
 
 
-def serrate_server(*arguments: object) -> AbstractContextManager[Server]:
-    return started(sys.executable, "-c", SERVE, *arguments)
+def serrate_server(*arguments: object, site: str | None = None) -> AbstractContextManager[Server]:
+    """`site` is a folder that holds another commit's Serrate."""
+    return started(sys.executable, "-c", SERVE, *arguments, site=site)
+
+
+def build(
+    source: object, output: Path, options: Mapping[str, Any], site: str | None = None
+) -> None:
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    command = [sys.executable, "-c", _BUILD, str(source), f"--output={output}", *flags]
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL, env=_environment(site))
+
+
+def _environment(site: str | None) -> dict[str, str]:
+    paths = filter(None, (site, os.environ.get("PYTHONPATH")))
+    return os.environ | {"PYTHONPATH": os.pathsep.join(paths)}

@@ -6,7 +6,9 @@
 import argparse
 import asyncio
 import json
+import os
 import random
+import signal
 import sys
 import tempfile
 import time
@@ -15,6 +17,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -35,7 +38,7 @@ from .process import (
 from .traffic import Texts
 from .wrk import load, require_wrk, write_requests
 
-_TEXTS = Texts("t5-tiny", 64, 256, 16, 512, backend="onnxruntime", precision="fp32")
+_TEXTS = Texts("t5-tiny", 64, 256, 16, 512, precision="fp32")
 # Whole numbers, so that a sum is exact in any order.
 _TABLE = np.random.default_rng(0).integers(-99, 99, (1000, 8)).astype(np.float32)
 _MALFORMED = ("cut JSON", "cut tensor", "bad value", "large and bad", "not HTTP")
@@ -48,14 +51,18 @@ class _Bag(torch.nn.Module):
         return torch.ops.tensorrt_llm.jagged_embedding_bag(torch.tensor(_TABLE), ids, offsets)
 
 
-def _bag_engine(folder: Path) -> Path:
+def _backend(bench: Bench) -> dict[str, Any]:
+    return {"backend": "onnxruntime" if bench.device == "cpu" else "torch"}
+
+
+def _bag_engine(bench: Bench, folder: Path) -> Path:
     axes = {"ids": {0: "rows"}, "offsets": {0: "offset_count"}}
     example, path = (torch.arange(5), torch.tensor([0, 2, 5])), folder / "bag.onnx"
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(
             _Bag(), example, path, input_names=list(axes), dynamic_axes=axes, dynamo=False
         )
-    return engine_builder.build_engine(path, backend="onnxruntime", max_batch_size=16)
+    return engine_builder.build_engine(path, max_batch_size=16, **_backend(bench))
 
 
 @dataclass
@@ -65,6 +72,11 @@ class _Clients:
     numbers: Iterator[int]
     outcomes: Counter[str] = field(default_factory=Counter)
     resident: list[int] = field(default_factory=list)
+    has_killed: bool = False
+
+    def sample_memory(self) -> None:
+        processes = None, *self.server.front_ends()
+        self.resident.append(sum(self.server.resident_bytes(of=each) for each in processes))
 
     def _drawn(self, number: int) -> tuple[str, dict[str, np.ndarray], np.ndarray]:
         """A model, its inputs and the right answer. One request in fifty must be split."""
@@ -82,15 +94,25 @@ class _Clients:
         sums = [rows.sum(0) for rows in np.split(_TABLE[ids], offsets[1:-1])]
         return "bag", {"ids": ids, "offsets": offsets}, np.stack(sums)
 
-    async def run(self, sample_every: int) -> None:
-        streams = None
+    async def run(self, requests: int) -> None:
+        """Midway, one front end is killed. Only connections made before that may then be lost."""
+        streams, may_be_lost = None, False
         for number in self.numbers:
-            if number % sample_every == 0:
-                self.resident.append(self.server.resident_bytes())
-            streams = streams or await asyncio.open_connection("127.0.0.1", self.server.port)
+            if number % (requests // 10) == 0:
+                self.sample_memory()
+            if number == requests // 2 + 1 and (front_ends := self.server.front_ends()):
+                os.kill(front_ends[0], signal.SIGKILL)
+                self.has_killed = True
+            if streams is None:
+                may_be_lost = not self.has_killed
+                streams = await asyncio.open_connection("127.0.0.1", self.server.port)
             fault = random.Random(number).choice(_MALFORMED + _DROPPED) if number % 10 == 9 else ""
-            async with asyncio.timeout(_HANG_SECONDS):
-                self.outcomes[await self._exchange(*streams, number, fault)] += 1
+            try:
+                async with asyncio.timeout(_HANG_SECONDS):
+                    outcome = await self._exchange(*streams, number, fault)
+            except (ConnectionError, asyncio.IncompleteReadError):
+                outcome, fault = "lost" if may_be_lost and self.has_killed else "wrong", "not HTTP"
+            self.outcomes[outcome] += 1
             if fault in (*_DROPPED, "not HTTP"):
                 streams[1].transport.abort()
                 streams = None
@@ -133,30 +155,40 @@ def _request(model: str, inputs: Arrays, number: int, fault: str) -> bytes:
     return parts.get(fault, whole)
 
 
-def soak(bench: Bench, requests: int, clients: int) -> None:
+def soak(bench: Bench, requests: int, clients: int, workers: int) -> None:
     folder = bench.folder / "soak"
     folder.mkdir()
-    _TEXTS.build(bench, folder)
-    engines = (trivial(folder)[0], folder / "encoder.engine", _bag_engine(folder))
+    source, options = _TEXTS.source(bench, folder)
+    engine_builder.build_engine(source, **options | _backend(bench))
+    engines = (
+        trivial(folder, **_backend(bench))[0],
+        folder / "encoder.engine",
+        _bag_engine(bench, folder),
+    )
     texts = {k: torch.tensor(v, device=bench.device) for k, v in _TEXTS.request(0, 256).items()}
     embeddings = _TEXTS.answers(bench, texts)[0].cpu().numpy()
 
     async def run_all(shared: _Clients) -> None:
-        await asyncio.gather(*(shared.run(requests // 10) for _ in range(clients)))
+        await asyncio.gather(*(shared.run(requests) for _ in range(clients)))
 
-    with serrate_server(*engines) as server:
+    with serrate_server(*engines, f"--workers={workers}", f"--device={bench.device}") as server:
         server.wait_until_ready()
         shared, start = _Clients(server, embeddings, iter(range(requests))), time.monotonic()
         asyncio.run(run_all(shared))
+        shared.sample_memory()
         answered, runs = np.sum([server.counts(engine.stem) for engine in engines], 0).tolist()
         bench.record(
             workload="soak",
             clients=clients,
-            **{key: shared.outcomes[key] for key in ("right", "refused", "dropped", "wrong")},
-            agrees=not shared.outcomes["wrong"],
+            workers=workers,
+            **{
+                key: shared.outcomes[key]
+                for key in ("right", "refused", "dropped", "lost", "wrong")
+            },
+            agrees=not shared.outcomes["wrong"] and len(server.front_ends()) in (0, workers),
             requests_a_run=round(answered / runs, 1),
             seconds=round(time.monotonic() - start),
-            resident_bytes=[*shared.resident, server.resident_bytes()],
+            resident_bytes=shared.resident,
         )
 
 
@@ -172,7 +204,9 @@ def overload(bench: Bench, seconds: int) -> None:
     }}"""
     engine = engine_from_text(bench.folder, "heavy", graph, max_batch_size=8)
     x = np.full((1, 256, 1), 0.5, np.float32)
-    requests = write_requests(bench.folder / "heavy.requests", "heavy", [{"x": x}])
+    requests = write_requests(
+        bench.folder / "heavy.requests", [http_request("heavy", *binary_body({"x": x}))]
+    )
     with serrate_server(engine) as server:
         server.wait_until_ready()
         load(server, requests, 32, 1)
@@ -204,13 +238,14 @@ def main() -> int:
     parser = argparse.ArgumentParser(description="Run the soak on the CPU, and print its result.")
     parser.add_argument("requests", type=int)
     parser.add_argument("--clients", type=int, default=64)
+    parser.add_argument("--workers", type=int, default=3)
     options = parser.parse_args()
     if options.requests < 10 or options.clients < 1:
         parser.error("give at least 10 requests and 1 client")
     rows: list[Row] = []
     with tempfile.TemporaryDirectory(prefix="serrate-soak-") as folder, torch.no_grad():
         bench = Bench(Path(folder), "cpu", lambda kind, row: rows.append(row))
-        soak(bench, options.requests, options.clients)
+        soak(bench, options.requests, options.clients, options.workers)
     print(json.dumps(rows[-1]))
     return 0 if rows[-1]["agrees"] else 1
 

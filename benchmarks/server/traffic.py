@@ -1,20 +1,20 @@
 """The models of the server's load tests: their engines, requests and right answers."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any, ClassVar
 
 import numpy as np
 import onnx
 import torch
 
-from serrate import engine_builder  # pyright: ignore[reportMissingImports]
-
 from ..harness.job import Bench
 from ..models.encoders import INPUTS, OPSET, OUTPUT, SIZES, export_large
-from ..models.ranker import Ranking, padded_inputs, padded_scores, ranker_build
+from ..models.ranker import Ranking, padded_inputs, padded_scores, ranker_source
 from ..models.reference import model_for
-from .process import Arrays
+from .process import Arrays, Server, binary_body, http_request
 
 # The mean over unmasked tokens, as sentence-transformers takes it.
 _POOLING = f"""<ir_version: 8, opset_import: ["" : {OPSET}]>
@@ -31,8 +31,40 @@ pooling () => (float[batch, width] embedding) {{
 _DTYPES = (torch.float32, torch.bfloat16)
 
 
+class Traffic(ABC):
+    """A model and `count` sequences for it. By default they go as binary tensors."""
+
+    name: str
+    count: int
+    # Each kind of request: its sequences, and enough connections to keep the server full.
+    kinds: ClassVar[dict[str, tuple[int, int]]] = {"16": (16, 128), "1": (1, 512)}
+
+    @property
+    @abstractmethod
+    def tokens(self) -> np.ndarray:
+        """How many each sequence has."""
+
+    @abstractmethod
+    def request(self, start: int, stop: int) -> Arrays:
+        """The engine's inputs for these sequences."""
+
+    @abstractmethod
+    def source(self, bench: Bench, folder: Path) -> tuple[Path, dict[str, Any]]:
+        """Writes the model, and gives it with the options of its build."""
+
+    @abstractmethod
+    def answers(self, bench: Bench, inputs: dict[str, torch.Tensor]) -> list[torch.Tensor]:
+        """Independent ones: in fp32, and in the engine's precision."""
+
+    def http(self, kind: str, start: int, stop: int) -> bytes:
+        return http_request(self.name, *binary_body(self.request(start, stop)))
+
+    def ask(self, server: Server, kind: str, start: int, stop: int) -> np.ndarray:
+        return server.infer(self.name, self.request(start, stop))
+
+
 @dataclass(frozen=True)
-class Texts:
+class Texts(Traffic):
     """`count` texts of skewed length, for an encoder with a pooled output."""
 
     model: str
@@ -62,7 +94,7 @@ class Texts:
         ids = np.where(mask, self._ids[start:stop, : lengths.max()], SIZES[self.model].pad_id)
         return dict(zip(INPUTS, (ids, mask.astype(np.int64)), strict=True))
 
-    def build(self, bench: Bench, folder: Path) -> None:
+    def source(self, bench: Bench, folder: Path) -> tuple[Path, dict[str, Any]]:
         path = export_large(model_for(bench, self.model, torch.float32), folder / "encoder.onnx")
         model, pooling = (
             onnx.load(path, load_external_data=False),
@@ -72,14 +104,8 @@ class Texts:
         model.graph.node.extend(pooling.graph.node)
         model.graph.output[0].CopyFrom(pooling.graph.output[0])
         path.write_bytes(model.SerializeToString())
-        engine_builder.build_engine(
-            path,
-            backend=self.backend,
-            precision=self.precision,
-            max_batch_size=self.max_batch_size,
-            max_seq_len=self.longest,
-            max_num_tokens=self.max_num_tokens,
-        )
+        names = ("backend", "precision", "max_batch_size", "max_num_tokens")
+        return path, {name: getattr(self, name) for name in names} | {"max_seq_len": self.longest}
 
     def answers(self, bench: Bench, inputs: dict[str, torch.Tensor]) -> list[torch.Tensor]:
         """Hugging Face's, in fp32 and in bf16."""
@@ -89,7 +115,7 @@ class Texts:
 
 
 @dataclass(frozen=True)
-class Users:
+class Users(Traffic):
     """`count` users of the HSTU ranker. `limits` is the batch that its engine is built for."""
 
     limits: Ranking
@@ -114,8 +140,8 @@ class Users:
             request[f"{kind}_ids"] = self._batch[f"{kind}_ids"][rows]
         return request
 
-    def build(self, bench: Bench, folder: Path) -> None:
-        ranker_build(replace(bench, folder=folder), self.limits)
+    def source(self, bench: Bench, folder: Path) -> tuple[Path, dict[str, Any]]:
+        return ranker_source(folder, self.limits)
 
     def answers(self, bench: Bench, inputs: dict[str, torch.Tensor]) -> list[torch.Tensor]:
         """Those of plain PyTorch on padded histories, in fp32 and in bf16."""

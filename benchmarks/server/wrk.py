@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ..harness.job import Row, SkippedError
-from .process import Arrays, Server, binary_body, http_request
+from .process import Server
 
 _SCRIPT = Path(__file__).with_suffix(".lua")
 
@@ -17,11 +17,10 @@ def require_wrk() -> None:
         raise SkippedError("wrk is not on PATH; install it from Debian or conda-forge")
 
 
-def write_requests(path: Path, model: str, requests: Iterable[Arrays]) -> Path:
+def write_requests(path: Path, requests: Iterable[bytes]) -> Path:
     """The file that `load` sends from, in a cycle."""
     with open(path, "wb") as file:
-        for inputs in requests:
-            request = http_request(model, *binary_body(inputs))
+        for request in requests:
             file.write(b"%d\n%b" % (len(request), request))
     return path
 

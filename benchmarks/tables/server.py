@@ -2,38 +2,57 @@
 
 from statistics import median
 
+from ..harness.job import Row
 from ..harness.results import is_wrong
-from .cells import Lines, Parts, error_of, field, number, quotient
+from .cells import Lines, Parts, error_of, field, number, quotient, workloads_in
 
-_MODELS = {"encoder": ("Encoder", "text"), "ranker": ("Ranker", "user")}
+_MODELS = {
+    "minilm": ("MiniLM", "text"),
+    "bert": ("BERT-base size", "text"),
+    "encoder": ("T5 encoder", "text"),
+    "ranker": ("Ranker", "user"),
+}
+
+
+def _row(parts: Parts, model: str, stage: str, **fields: str) -> Row:
+    rows = parts["server"].where(model=model, stage=stage, **fields)
+    return next((row for row in rows if not is_wrong(row)), {})
 
 
 def _server_load(parts: Parts) -> Lines:
     yield [
-        *("Model", "Request", "Requests/s", "Requests per run", "Tokens/s"),
-        *("Share of the engine's rate", "Share of the trivial model's rate"),
-        *("p50 at half load, ms", "p99, ms", "Error"),
+        *("Model", "Request", "Texts or users/s", "Share of the engine's rate", "`a33959d`"),
+        *("Speed-up", "Requests per run", "p50 at half load, ms", "p99, ms", "Error"),
     ]
-    results = parts["server"]
+    key = "sequences_per_second"
     for model, (title, unit) in _MODELS.items():
-        rows = {
-            (row["workload"], row["stage"]): row
-            for row in results.where(model=model, contender="serrate")
-            if not is_wrong(row)
-        }
-        own = [row["tokens_per_second"] for row in results.where(model=model, stage="engine")]
-        trivial = rows.get(("trivial", "full"), {}).get("per_second")
-        for size, request in (("16", f"16 {unit}s"), ("1", f"1 {unit}")):
-            if (full := rows.get((size, "full"))) is None:
-                continue
-            of_engine = quotient(full["tokens_per_second"], max(own))
+        own = [row[key] for row in parts["server"].where(model=model, stage="engine")]
+        for kind in sorted(workloads_in(parts["server"].where(model=model)), reverse=True):
+            full, half, earlier = (
+                _row(parts, model, stage, workload=kind, contender=who)
+                for stage, who in (("full", "serrate"), ("half", "serrate"), ("full", "earlier"))
+            )
+            size, comma, encoding = kind.partition(",")
             yield [
-                *(title, request, field(full, "per_second")),
-                *(field(full, "requests_a_run", digits=1), field(full, "tokens_per_second")),
-                of_engine,
-                quotient(full["per_second"], trivial),
-                *(field(rows.get((size, "half")), key, 1e3, 1) for key in ("p50_us", "p99_us")),
+                *(title, f"{size} {unit}{'s' * (size != '1')}{comma}{encoding}", field(full, key)),
+                *(quotient(full.get(key), max(own)), field(earlier, key)),
+                *(quotient(full.get(key), earlier.get(key)), field(full, "requests_a_run", 1, 1)),
+                *(field(half, quantile, 1e3, 1) for quantile in ("p50_us", "p99_us")),
                 error_of(full),
+            ]
+
+
+def _server_alone(parts: Parts) -> Lines:
+    yield [
+        *("Model", "Median, ms", "`a33959d`", "Front ends", "Largest front end, MB"),
+        "Engines' process, MB",
+    ]
+    for model, (title, _) in _MODELS.items():
+        if sizes := _row(parts, model, "memory").get("resident_bytes"):
+            rows = (_row(parts, model, "alone", contender=who) for who in ("serrate", "earlier"))
+            yield [
+                *(title, *(field(row, "p50_us", 1e3, 2) for row in rows), str(len(sizes) - 1)),
+                *(number(size, 1e6) for size in (max(sizes[1:], default=None), sizes[0])),
             ]
 
 
@@ -65,12 +84,14 @@ def _overhead(parts: Parts) -> Lines:
 
 def _soak(parts: Parts) -> Lines:
     yield [
-        *("Right answers", "Refused with 400", "Dropped", "Wrong or misrouted", "Requests per run"),
+        *("Device", "Front ends", "Right answers", "Refused with 400", "Dropped"),
+        *("Lost with the killed front end", "Wrong or misrouted", "Requests per run"),
         "Resident MB, at the start and after each tenth",
     ]
-    for row in parts["soak"].where(workload="soak"):
+    for part, row in ((p, r) for p in ("soak", "server") for r in parts[p].where(workload="soak")):
+        counts = ("workers", "right", "refused", "dropped", "lost", "wrong")
         yield [
-            *(field(row, key) for key in ("right", "refused", "dropped", "wrong")),
+            *(parts[part].machine["gpu"] or "CPU", *(field(row, key) for key in counts)),
             field(row, "requests_a_run", digits=1),
             ", ".join(number(size, 1e6) for size in row["resident_bytes"]),
         ]
@@ -91,6 +112,7 @@ def _overload(parts: Parts) -> Lines:
 
 SERVER_TABLES = {
     "server_load": _server_load,
+    "server_alone": _server_alone,
     "overhead": _overhead,
     "soak": _soak,
     "overload": _overload,

@@ -26,14 +26,13 @@ _LAUNCH_SECONDS = 0.003
 _RUN_SECONDS = 0.25
 # Fewer tokens would make a slow device's matmuls inefficient.
 _LEAST_RUN_TOKENS = 512
-# A piece is bulk if a run has room for fewer than this many like it.
-_BULK_PIECES = 4
 
 
 class _Kind(NamedTuple):
     """Only pieces of one kind share a batch."""
 
     priority: int
+    # Whether a piece takes most of a run by itself.
     is_bulk: bool
     key: Hashable
 
@@ -70,7 +69,7 @@ class Batcher:
         if not is_admitted:
             self._gauges.require_room()
         loop, most, load = asyncio.get_running_loop(), self._gauges.run_tokens, piece.load
-        kind = _Kind(priority, load.tokens * _BULK_PIECES > most, piece.key)
+        kind = _Kind(priority, 2 * load.tokens > most, piece.key)
         batch = self._open.get(kind)
         joins = batch is not None and batch.load.tokens + load.tokens <= most
         if batch is not None and joins and (joined := self._together(batch.load, load)):

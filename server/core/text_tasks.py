@@ -8,6 +8,7 @@ import numpy as np
 from ...engine_builder.batching.tokenizer import Cut, Row, TextTokenizer, Tokens
 from ...engine_builder.errors import EngineError
 from ...engine_builder.format.markers import OUTPUTS
+from . import tracing
 from .errors import RequestError, quoted
 from .memory import Reservation
 from .offload import offload_if_slow
@@ -142,6 +143,10 @@ class TextTask:
         return texts
 
     async def _tokenize(self, texts: list[str], query: str | None) -> list[Row]:
+        with tracing.span("tokenize"):
+            return await self._rows(texts, query)
+
+    async def _rows(self, texts: list[str], query: str | None) -> list[Row]:
         tokenizer, options = self._tokenizer, self._options
         how = query, self._prompt_name, self._truncate
         # A row costs about as much as 16 characters, and a template repeats the query in each.

@@ -50,7 +50,7 @@ def test_a_model_is_built_once_and_served_under_its_name(tmp_path, capfd):
         second.build_if_missing()
         waiting, chosen = capfd.readouterr().out.splitlines()
         assert waiting.startswith("Waiting for another") and not killed.exists()
-        assert "on CPU: onnxruntime, fp32; at most 32 texts" in server.process.stdout.readline()
+        assert "on CPU: onnxruntime, fp32; at most 64 texts" in server.process.stdout.readline()
         server.wait_until_ready()
         body = {"model": "tiny-v1.5", "query": "the", "documents": TEXTS[1:]}
         rows = server.http.post("/v1/rerank", json=body).json()["results"]

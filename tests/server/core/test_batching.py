@@ -57,7 +57,7 @@ def test_dense(server, shapes, runs):
         ([[400], [150], [100]], 2),
         ([[400, 2, 3, 1]], 1),
         ([[7, 3, 5] * 7], 3),
-        ([[300, 300, 300]], 2),
+        ([[250, 250, 250]], 2),
     ],
     ids=["lengths", "token limit", "padding is free", "many texts", "many tokens"],
 )

@@ -3,6 +3,7 @@
 import json
 import select
 import shutil
+import time
 from contextlib import contextmanager, suppress
 
 import httpx
@@ -44,16 +45,21 @@ def held(server, controls):
         (controls / "hold").unlink()
 
 
+@pytest.fixture(scope="module", params=[1, 2], ids=["one process", "two front ends"])
+def workers(request):
+    return f"--workers={request.param}"
+
+
 @pytest.fixture(scope="module")
-def controls(tmp_path_factory):
+def controls(tmp_path_factory, workers):
     return tmp_path_factory.mktemp("controls")
 
 
 @pytest.fixture(scope="module")
-def small(controls, dense_engine):
+def small(controls, dense_engine, workers):
     """A server with small limits, on a folder that its tests may rebuild."""
     engine = shutil.copytree(dense_engine, controls / "dense.engine")
-    flags = ["--max-queue-size", "3", "--max-body-size", "16K"]
+    flags = ["--max-queue-size", "3", "--max-body-size", "16K", workers]
     with serving(engine, *flags, controls=controls) as server:
         yield server
 
@@ -75,6 +81,8 @@ def test_a_full_queue_refuses_at_once_and_the_waiting_requests_share_a_run(small
     assert (controls / "runs").read_text() == "1.0\n2.0 2.0 2.0\n"
 
 
+# Two front ends could pass the requests on in another order.
+@pytest.mark.parametrize("workers", [1], indirect=True)
 def test_a_full_batch_leaves_the_queue_to_be_prepared_during_the_run_before(small, controls):
     def rows(value):
         return {"x": np.full((5, 2), value, np.float32)}
@@ -86,6 +94,34 @@ def test_a_full_batch_leaves_the_queue_to_be_prepared_during_the_run_before(smal
         # With the first still queued there would be no room for the last.
         wait_until(lambda: waiting(small) == 3)
     assert [answer_on(each) for each in (running, full, *growing)] == [2, 4, 6, 8, 8]
+
+
+def runs_after(server, controls, requests):
+    """The first value of each run, for requests that queue in this order behind another."""
+    with held(server, controls) as running:
+        queued = []
+        for arrays, parameters in requests:
+            queued.append(server.send("dense", arrays, **parameters))
+            wait_until(lambda: waiting(server) == len(queued))
+        # The batcher takes a run this slow as a reason to keep the next ones short.
+        time.sleep(0.3)
+    assert answer_on(running) == 2
+    for (arrays, _), connection in zip(requests, queued, strict=True):
+        np.testing.assert_array_equal(binary_outputs(reply_on(connection))["y"], 2 * arrays["x"])
+    return (controls / "runs").read_text().splitlines()[1:]
+
+
+def test_requests_go_by_priority(small, controls):
+    # The last to come goes first, and nothing is prepared behind a batch that can still grow.
+    requests = [(x(2), {}), (x(3), {"priority": 7}), (x(4), {"priority": 1})]
+    assert runs_after(small, controls, requests) == ["4.0", "3.0", "2.0"]
+
+
+def test_on_a_slow_engine_a_query_waits_for_one_short_run_of_bulk_requests(small, controls):
+    runs_after(small, controls, [])
+    first, second = ({"x": np.full((6, 400), value, np.float32)} for value in (5, 6))
+    runs = runs_after(small, controls, [(first, {}), (second, {}), (x(7), {})])
+    assert runs[:3] == ["5.0", "7.0", "6.0"]
 
 
 def test_abandoned_and_expired_requests_never_run(small, controls):
@@ -138,8 +174,9 @@ def refuses_connections(server):
     return True
 
 
-def test_sigterm_answers_what_was_accepted(dense_engine, tmp_path):
-    with serving(dense_engine, controls=tmp_path) as server:
+def test_sigterm_answers_what_was_accepted(dense_engine, tmp_path, workers):
+    with serving(dense_engine, workers, controls=tmp_path) as server:
+        front_ends = server.front_ends()
         body, uploading = json.dumps(json_request(x(3))).encode(), server.connect()
         uploading.sendall(server.head("dense", len(body)) + body[:9])
         with held(server, tmp_path) as running:
@@ -151,6 +188,7 @@ def test_sigterm_answers_what_was_accepted(dense_engine, tmp_path):
         assert [answer_on(running), answer_on(queued)] == [2, 4]
         assert reply_on(uploading).json()["outputs"][0]["data"] == [6, 6]
         assert server.process.wait(60) == 0
+        assert not any(each.is_running() for each in front_ends)
 
 
 def assert_a_fault_ends_it(server, controls):
@@ -170,11 +208,11 @@ def is_closed(connection):
 
 
 def test_the_key_the_time_limits_and_a_lost_device(
-    dense_engine, pair_engine, tmp_path, monkeypatch
+    dense_engine, pair_engine, tmp_path, monkeypatch, workers
 ):
     """One process for all three, as starting one takes seconds."""
     monkeypatch.setenv("SERRATE_API_KEY", "s3cret")
-    with serving(dense_engine, pair_engine, "--timeout", "2", controls=tmp_path) as server:
+    with serving(dense_engine, pair_engine, "--timeout=2", workers, controls=tmp_path) as server:
         for path in ("/v2/health/live", "/v2/health/ready"):
             assert server.http.get(path).status_code == 200
         for key in ({}, {"Authorization": "Bearer s3cre"}, {"Authorization": "s3cret"}):
@@ -203,10 +241,10 @@ def test_the_key_the_time_limits_and_a_lost_device(
 
 
 @pytest.mark.gpu
-def test_a_real_device_fault_ends_the_process(tmp_path):
+def test_a_real_device_fault_ends_the_process(tmp_path, workers):
     text = "g (float[batch, n] x) => (float[batch, n] y) { y = Add(x, x) }"
     engine = engine_from_text(tmp_path, "dense", text, backend="torch", no_check=True)
-    with serving(engine, "--device", "cuda", controls=tmp_path) as server:
+    with serving(engine, "--device=cuda", workers, controls=tmp_path) as server:
         assert server.run("dense", x(3))["y"][0, 0] == 6
         assert_a_fault_ends_it(server, tmp_path)
 

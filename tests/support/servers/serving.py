@@ -18,6 +18,7 @@ from pathlib import Path
 import httpx
 import numpy as np
 import onnx
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 SERVE_ENGINE = shutil.which("serve-engine", path=sysconfig.get_path("scripts")) or "serve-engine"
@@ -35,6 +36,9 @@ class Server:
 
     def wait_until_ready(self):
         assert any(line.startswith("Ready: ") for line in self.process.stdout), self.log.read_text()
+
+    def front_ends(self):
+        return psutil.Process(self.process.pid).children()
 
     def infer(self, model, document=None, **options):
         return self.http.post(f"/v2/models/{model}/infer", json=document, **options)
