@@ -1,6 +1,5 @@
 """A front end's process: it takes requests and encodes replies, and imports no PyTorch."""
 
-import asyncio
 import gc
 import json
 import mmap
@@ -8,7 +7,6 @@ import os
 import signal
 import socket
 import sys
-import traceback
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -28,7 +26,7 @@ async def _serve(setup: dict[str, Any]) -> None:
     from ..core.process_setup import set_up_logging
     from ..core.settings import Settings
     from ..transports import Transports
-    from .link import Link, Listening
+    from .link import Listening
     from .remote import RemoteEngines
 
     settings = Settings(**setup["settings"])
@@ -36,23 +34,17 @@ async def _serve(setup: dict[str, Any]) -> None:
     folders = {name: Path(folder) for name, folder in setup["folders"].items()}
     link, listener, board_file = setup["descriptors"]
     board = Board(folders, setup["count"], partial(mmap.mmap, board_file))
-    link = await Link.over(socket.socket(fileno=link))
-    engines = RemoteEngines(folders, settings, board, setup["index"], link)
-    listening = partial(link.send, Listening())
+    engines = RemoteEngines(folders, settings, board, setup["index"])
+    listening = partial(engines.link.send, Listening())
     transports = Transports(engines, socket.socket(fileno=listener), setup["grpc"], listening)
-    following = asyncio.create_task(engines.follow(transports.stop))
-    following.add_done_callback(_end_now)
+    engines.on_stop = transports.stop
+    # With no engines, a request could only wait for its time limit.
+    engines.link.closed.add_done_callback(lambda _: os._exit(1))
+    await engines.link.open(socket.socket(fileno=link))
     await engines.started.wait()
     # A full collection would otherwise walk the libraries' objects, and stall every request.
     gc.freeze()
     await transports.run()
-
-
-def _end_now(following: asyncio.Task[None]) -> None:
-    """With no engines, a request could only wait for its time limit."""
-    if error := following.exception():
-        traceback.print_exception(error)
-    os._exit(1)
 
 
 if __name__ == "__main__":

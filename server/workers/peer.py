@@ -28,11 +28,11 @@ class _Held(NamedTuple):
 
 
 class Peer:
-    def __init__(self, engines: Engines, link: Link[ToEngines]) -> None:
-        self._engines, self.link = engines, link
+    def __init__(self, engines: Engines) -> None:
+        self._engines, self.link = engines, Link(list[ToEngines], self._answer)
         self._held: dict[int, _Held] = {}
         self._offered: set[int] = set()
-        self._is_listening = False
+        self.is_listening = False
         self._jobs: dict[int, tuple[Batcher, Job]] = {}
         # The loop keeps only a weak reference to a task.
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -40,7 +40,7 @@ class Peer:
     @property
     def is_behind(self) -> bool:
         """Whether it has yet to listen, or to take an engine that it was offered."""
-        return bool(self._offered) or not self._is_listening
+        return bool(self._offered) or not self.is_listening
 
     def offer_loaded(self) -> None:
         """A replaced engine then stays open until the front end releases it, or ends."""
@@ -52,10 +52,8 @@ class Peer:
                 self._offered.add(engine)
                 self.link.send(said.Loaded(engine, name, service.host.description))
 
-    async def answer_until_it_ends(self) -> None:
-        async for messages in self.link.frames(list[ToEngines]):
-            while messages:
-                self._answer(messages.pop(0))
+    def release_all(self) -> None:
+        """Call this when its process has ended."""
         for call in list(self._jobs):
             self._answer(said.Cancel(call))
         for engine in list(self._held):
@@ -78,7 +76,7 @@ class Peer:
                 self._tasks.add(task := asyncio.create_task(method(*message.arguments)))
                 task.add_done_callback(partial(self._send_answer, message.call))
             case said.Listening():
-                self._is_listening = True
+                self.is_listening = True
             case said.Holding():
                 self._offered.remove(message.engine)
             case said.Released():

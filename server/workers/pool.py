@@ -14,10 +14,11 @@ from dataclasses import asdict
 from pathlib import Path
 
 from ..core.engines import Engines
+from ..core.errors import ServeError
 from ..core.gauges import Board
 from ..core.settings import Settings
 from ..core.sockets import Address
-from .link import Link, Start, Stop
+from .link import Start, Stop
 from .peer import Peer
 
 logger = logging.getLogger("serrate")
@@ -46,7 +47,7 @@ class Pool:
         self.engines = Engines(folders, settings, Board(folders, len(listeners), self._zeros))
         self.engines.share = self.share
         self._peers: dict[int, Peer] = {}
-        self._stopping = False
+        self._stopped = asyncio.Event()
 
     async def run(self) -> None:
         await asyncio.gather(*map(self._keep_running, range(len(self._listeners))))
@@ -69,42 +70,42 @@ class Pool:
             await asyncio.sleep(_POLL_SECONDS)
 
     def _stop(self) -> None:
-        self._stopping = True
+        self._stopped.set()
         for listener in self._listeners:
             listener.close()
         for peer in self._peers.values():
             peer.link.send(Stop(self.engines.device_fault))
 
     async def _keep_running(self, index: int) -> None:
-        while not self._stopping:
+        while not self._stopped.is_set():
             began = self._loop.time()
-            code = await self._run_front_end(index)
-            self.engines.board.held_bytes[index] = 0
-            if code > 0:
-                # Unlike a signal, an error of its own would come again.
-                self.engines.fail(f"front end {index} failed with status {code}; see above")
-                while not self._stopping:
-                    await asyncio.sleep(_POLL_SECONDS)
-            elif not self._stopping:
-                how = f"signal {-code}" if code else "a request to stop"
-                logger.warning("front end %d ended on %s, and is being replaced", index, how)
+            try:
+                how = await self._run_front_end(index)
+            except (OSError, ServeError) as error:
+                self.engines.fail(f"front end {index} cannot start ({error}); try fewer --workers")
+                await self._stopped.wait()
+                return
+            if not self._stopped.is_set():
+                logger.warning("front end %d ended %s, and is being replaced", index, how)
                 await asyncio.sleep(began + _RESTART_SECONDS - self._loop.time())
 
-    async def _run_front_end(self, index: int) -> int:
-        """Returns its exit status."""
+    async def _run_front_end(self, index: int) -> str:
+        """Says how it ended."""
         ours, theirs = socket.socketpair()
-        peer = self._peers[index] = Peer(self.engines, await Link.over(ours))
-        try:
-            with theirs:
-                if self._stopping:
-                    return 0
-                process = self._spawn(index, theirs)
-            peer.offer_loaded()
-            peer.link.send(Start())
-            await peer.answer_until_it_ends()
-        finally:
-            del self._peers[index]
-        return await asyncio.to_thread(process.wait)
+        with theirs:
+            process = self._spawn(index, theirs)
+        peer = self._peers[index] = Peer(self.engines)
+        peer.offer_loaded()
+        peer.link.send(Start())
+        await peer.link.open(ours)
+        await peer.link.closed
+        code = await asyncio.to_thread(process.wait)
+        self._peers.pop(index).release_all()
+        self.engines.board.held_bytes[index] = 0
+        if code > 0 and not peer.is_listening:
+            # Unlike a signal, an error as it starts would come again.
+            raise ServeError(f"it ended with status {code}, for the reason above")
+        return f"on signal {-code}" if code < 0 else f"with status {code}"
 
     def _spawn(self, index: int, link: socket.socket) -> subprocess.Popen[bytes]:
         inherited = [each.fileno() for each in (link, self._listeners[index], self._board_file)]

@@ -20,7 +20,7 @@ from .link import Link, Message, Packer, ToFrontEnd
 class _Calls:
     """Pairs each answer with its question."""
 
-    def __init__(self, link: Link[ToFrontEnd]) -> None:
+    def __init__(self, link: Link) -> None:
         self.link, self.new = link, count().__next__
         self._waiting: dict[int, asyncio.Future[Any]] = {}
         self._future = asyncio.get_running_loop().create_future
@@ -84,35 +84,15 @@ class _RemoteRecorder:
 
 class RemoteEngines(Repository[RemoteHost]):
     def __init__(
-        self,
-        folders: Mapping[str, Path],
-        settings: Settings,
-        board: Board,
-        index: int,
-        link: Link[ToFrontEnd],
+        self, folders: Mapping[str, Path], settings: Settings, board: Board, index: int
     ) -> None:
-        recorders = {name: _RemoteRecorder(name, link.send) for name in folders}
+        self.link = Link(list[ToFrontEnd], self._receive)
+        recorders = {name: _RemoteRecorder(name, self.link.send) for name in folders}
         super().__init__(folders, settings, board, recorders, index)
-        self._link, self._calls = link, _Calls(link)
-        # This is set once it has every engine that was loaded before it began.
-        self.started = asyncio.Event()
+        self._calls = _Calls(self.link)
+        # `started` is set once it has every engine that was loaded before it began.
+        self.started, self.on_stop = asyncio.Event(), lambda: None
         self._retiring: set[asyncio.Task[None]] = set()
-
-    async def follow(self, stop: Callable[[], None]) -> None:
-        """Returns when the engines' process has ended."""
-        async for messages in self._link.frames(list[ToFrontEnd]):
-            while messages:
-                match messages.pop(0):
-                    case said.Loaded() as loaded:
-                        self._take(loaded)
-                    case said.Start():
-                        self.started.set()
-                    case said.Stop(device_fault):
-                        self.device_fault = device_fault
-                        stop()
-                    case answer:
-                        self._calls.receive(answer)
-                        del answer
 
     async def reload(self, name: str) -> None:
         self.service(name)
@@ -127,10 +107,22 @@ class RemoteEngines(Repository[RemoteHost]):
     async def _ask(self, method: str, *arguments: str) -> Any:
         return (await self._calls.ask(said.Ask(self._calls.new(), method, [*arguments]))).value
 
+    def _receive(self, message: ToFrontEnd) -> None:
+        match message:
+            case said.Outputs() | said.Answer() | said.Failed():
+                self._calls.receive(message)
+            case said.Loaded():
+                self._take(message)
+            case said.Start():
+                self.started.set()
+            case said.Stop():
+                self.device_fault = message.device_fault
+                self.on_stop()
+
     def _take(self, loaded: said.Loaded) -> None:
         name, host = loaded.model, RemoteHost(loaded.engine, loaded.description, self._calls)
         old, self.loaded[name] = self.loaded.get(name), self.service_for(name, host)
-        self._link.send(said.Holding(loaded.engine))
+        self.link.send(said.Holding(loaded.engine))
         if old is not None:
             self._retiring.add(task := asyncio.create_task(old.retire()))
             task.add_done_callback(self._retiring.remove)

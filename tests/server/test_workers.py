@@ -109,7 +109,7 @@ def test_every_type_crosses_unchanged(pool, extremes):
 
 
 def test_texts_get_the_engines_own_answers(pool):
-    texts = ["hello " * count for count in range(1, 9)]
+    texts = ["ab " * count for count in range(1, 9)]
     with ThreadPoolExecutor(8) as threads, load_engine(EMBEDDER, "cpu") as engine:
         replies = threads.map(lambda text: pool.http.post("/embed", json={"inputs": text}), texts)
         tokenizer = TextTokenizer(EMBEDDER, engine.config)
