@@ -1,5 +1,6 @@
 """Several front ends are one server. core/test_lifecycle.py runs its tests on them too."""
 
+import select
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -11,9 +12,7 @@ import numpy as np
 import psutil
 import pytest
 from support.servers.serving import (
-    assert_error,
     binary_outputs,
-    json_request,
     reply_on,
     serving,
     wait_until,
@@ -141,20 +140,25 @@ def test_a_trace_has_each_stage_and_none_of_the_text(pool, collector):
 
 
 def test_a_killed_front_end_loses_only_its_own_requests_and_gives_back_its_memory(pool):
-    large = json_request({"x": np.ones((8, 2000), np.float32)})
+    large = {"x": np.ones((8, 4000), np.float32)}
+    # Eight uploads that never end fill the budget of the whole server.
+    endless, uploads = pool.head("dense", 16 * 2**20) + bytes(16 * 2**20 - 1), []
     with ExitStack() as stack:
         (victim, own), *others = one_to_each(pool, stack).items()
-        # Uploads that never end fill the budget of the whole server from one front end.
-        padded = pool.head("dense", 16 * 2**20) + bytes(16 * 2**20 - 1)
-        uploads = 0
-        while uploads < 8:
-            if owner(pool, connection := stack.enter_context(pool.connect())) == victim:
-                connection.sendall(padded)
-                uploads += 1
-        wait_until(lambda: pool.infer("dense", large).status_code == 429)
-        pool.send("dense", {"x": np.ones((8, 4000), np.float32)}, others[0][1])
-        assert_error(reply_on(others[0][1]), 429, "under way")
 
+        def connection_to(is_victim):
+            connections = (stack.enter_context(pool.connect()) for _ in range(999))
+            return next(each for each in connections if (owner(pool, each) == victim) == is_victim)
+
+        def is_full():
+            # An upload is refused if the last try held memory just then.
+            for _ in range(8 - len(uploads) + len(select.select(uploads, [], [], 0)[0])):
+                uploads.append(connection_to(True))
+                uploads[-1].sendall(endless)
+            reply = reply_on(pool.send("dense", large, connection_to(False)))
+            return reply.status_code == 429 and "under way" in reply.text
+
+        wait_until(is_full)
         victim.kill()
         with suppress(ConnectionError):
             assert own.recv(1) == b""
@@ -164,7 +168,7 @@ def test_a_killed_front_end_loses_only_its_own_requests_and_gives_back_its_memor
         connections = one_to_each(pool, stack)
         assert victim not in connections
         for connection in connections.values():
-            pool.send("dense", {"x": np.ones((8, 4000), np.float32)}, connection)
+            pool.send("dense", large, connection)
             assert (binary_outputs(reply_on(connection))["y"] == 2).all()
 
 
