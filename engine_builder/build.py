@@ -22,6 +22,8 @@ from .errors import BuildError
 from .format import folder
 from .format.cases import write_cases
 from .format.config import EngineConfig
+from .format.layout import BatchLayout
+from .format.markers import IDS
 from .graph.edit import copy_graph
 from .graph.files import write_graph
 from .graph.watch import watched
@@ -129,13 +131,16 @@ def _add_tokenizer(
     """Store the tokenizer, and check the whole engine from text to answer."""
     from .sources.text.quiet import libraries_quiet
 
-    tokenizer = text.loaded.tokenizer.backend_tokenizer.to_str()
+    tokenizer = text.tokenizer.backend_tokenizer.to_str()
     (staging / folder.TOKENIZER).write_text(tokenizer, encoding="utf-8")
+    # An ONNX file may have a shorter position table than its tokenizer knows of.
+    length = config.limits.dims[str(BatchLayout.of(config).shapes[IDS][1])].max
+    text.config = replace(text.config, max_length=min(text.config.max_length, length))
     config = replace(config, text=text.config)
     folder.write_config(staging, config)
     # Pruning changes the answers on purpose.
     answers = config.check.status == "passed" and options.sparsity != "prune"
-    logger.info("checking it against sentence-transformers")
+    logger.info("checking it against %s", text.library)
     with libraries_quiet():
-        result = check_text(text.name, text.loaded, staging, config, answers)
+        result = check_text(text, staging, config, answers)
     return replace(config, notes=[*config.notes, text.summary(), result])

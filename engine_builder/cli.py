@@ -16,10 +16,12 @@ from .errors import BuildError, SerrateError, first_line
 from .graph.watch import any_left_behind
 from .options import (
     BACKENDS,
+    NO_POOLING,
     PADDING_SIDES,
     POOLINGS,
     PRECISION_NAMES,
     SPARSITIES,
+    TASK_NAMES,
     parse_memory_pools,
     respelled,
 )
@@ -74,10 +76,31 @@ def _parser() -> argparse.ArgumentParser:
         help="auto: use weights that already are 2:4; prune: make them so, which changes outputs",
     )
     add(
+        "--task",
+        type=str.lower,
+        choices=TASK_NAMES,
+        default="auto",
+        help="what a text model is for; auto reads it from the model's files",
+    )
+    add("--tokenizer", metavar="NAME_OR_FOLDER", help="gives an ONNX file the text routes")
+    add(
         "--pooling",
         type=str.lower,
-        choices=POOLINGS,
-        help="for a text model that does not name its own",
+        choices=(*POOLINGS, NO_POOLING),
+        help="for a text model that does not name its own; none keeps a vector for each token",
+    )
+    add(
+        "--template",
+        # A shell passes on the two characters.
+        type=lambda text: text.replace("\\n", "\n"),
+        metavar="TEXT",
+        help="what a reranker reads, with {query} and {document}; \\n is a new line",
+    )
+    add(
+        "--score-tokens",
+        default=(),
+        metavar="YES[,NO]",
+        help="a reranker's score is the first token's logit, less the second's",
     )
     add(
         "--samples",

@@ -14,13 +14,15 @@ import numpy as np
 from .analysis.jagged import jagged_input_rules
 from .analysis.value_rules import lookups
 from .backends.registry import BACKENDS
+from .batching.template import DOCUMENT, QUERY
 from .errors import EngineError, first_line
 from .format import folder
 from .format.config import EngineConfig, TensorInfo, ValueRule
 from .format.dims import dim_text, is_known, parse_dim, shape_at, size_of, symbols_in
 from .format.dtypes import NARROW, PRECISIONS
 from .format.layout import BatchLayout
-from .format.markers import IDS, MASK, OUTPUTS, POOLED, RUNTIME_DOMAIN, TYPES
+from .format.markers import IDS, MASK, POOLED, RUNTIME_DOMAIN, TYPES
+from .format.tasks import TASKS
 from .graph.evaluate import EvaluationError, Probe
 from .graph.ir import Graph, Node, Tensor
 from .graph.plugin_nodes import op_of
@@ -157,7 +159,11 @@ def _text(config: EngineConfig) -> _Misfits:
         return
     shapes = BatchLayout.of(config).shapes
     takes_text = {IDS, MASK} <= shapes.keys() <= {IDS, MASK, TYPES, POOLED}
-    if not takes_text or OUTPUTS[text.task] != config.outputs[0].name:
+    task, shape = TASKS[text.task], config.outputs[0].shape
+    gives = task.output == config.outputs[0].name and (
+        not shape or len(shape) == 2 + task.per_token
+    )
+    if not (takes_text and gives):
         yield f"its text task is {text.task!r} but the graph has not that task's inputs and output"
     highs = {name: span.max for name, span in config.limits.dims.items()}
     longest = min(size_of(parse_dim(shapes[IDS][1]), highs), config.limits.max_num_tokens or 2**63)
@@ -173,6 +179,14 @@ def _text(config: EngineConfig) -> _Misfits:
         yield f"it must have unpooled_tokens if, and only if, the graph takes {POOLED!r}"
     if min(text.unpooled_tokens.values(), default=0) < 0:
         yield f"its unpooled_tokens are {text.unpooled_tokens}, but a count is never negative"
+    width = shape[-1] if shape else None
+    if task.output == "logits" and isinstance(width, int) and width != (len(text.labels) or 1):
+        yield f"it has {len(text.labels)} labels but the graph gives {width} logits"
+    if text.templates and text.templates.keys() != {"", *text.prompts}:
+        yield f"it has templates for {list(text.templates)} but the prompts {list(text.prompts)}"
+    for name, template in text.templates.items():
+        if QUERY not in template or DOCUMENT not in template:
+            yield f"its template {name!r} lacks {QUERY} or {DOCUMENT}"
 
 
 def _check_record(config: EngineConfig, path: Path) -> _Misfits:

@@ -15,6 +15,12 @@ PADDING_SIDES = ("any", "right")
 SPARSITIES = ("auto", "off", "prune")
 # The flag's names -> those of sentence-transformers.
 POOLINGS = {"mean": "mean", "cls": "cls", "max": "max", "last": "lasttoken"}
+# With this one, the engine gives a vector for each token.
+NO_POOLING = "none"
+TASK_NAMES = ("auto", "embed", "rerank", "classify", "token-classify", "sparse")
+# The options that only one task has.
+_TASK_OF = {"pooling": "embed", "template": "rerank", "score_tokens": "rerank"}
+TEXT_OPTIONS = (*_TASK_OF, "task")
 SHAPE_OPTIONS = ("min_shapes", "opt_shapes", "max_shapes")
 DEFAULT_BATCH = 64
 DEFAULT_LENGTH = 4096
@@ -50,10 +56,15 @@ class BuildOptions:
     ignore_auto_map: bool = False
     plan: str | PathLike[str] | None = None
     padding_side: str | None = None
+    task: str = "auto"
+    tokenizer: str | PathLike[str] | None = None
+    template: str | None = None
+    score_tokens: str | Sequence[str] = ()
 
     def __post_init__(self) -> None:
         named = {"backend": BACKENDS, "precision": (*PRECISION_NAMES, None), "sparsity": SPARSITIES}
-        named |= {"pooling": (*POOLINGS, None), "padding_side": (*PADDING_SIDES, None)}
+        named |= {"pooling": (*POOLINGS, NO_POOLING, None), "task": TASK_NAMES}
+        named |= {"padding_side": (*PADDING_SIDES, None)}
         for name, choices in named.items():
             if isinstance(given := getattr(self, name), str):
                 object.__setattr__(self, name, given.lower())
@@ -67,6 +78,38 @@ class BuildOptions:
             value = getattr(self, name)
             if value is not None and not (isinstance(value, int) and value >= 1):
                 raise BuildError(f"{name} is {value!r} but must be a whole number of at least 1")
+        self._settle_text_options()
+
+    def _settle_text_options(self) -> None:
+        """Afterwards `task` is the one that other options imply, and `score_tokens` a tuple."""
+        for name, task in _TASK_OF.items():
+            if getattr(self, name) in (None, (), []):
+                continue
+            if self.task not in ("auto", task):
+                raise BuildError(
+                    f"{flag_of(name)} is for the task {task} but the task is {self.task}; leave "
+                    "one of them out"
+                )
+            object.__setattr__(self, "task", task)
+        if isinstance(tokens := self.score_tokens, str):
+            tokens = [token.strip() for token in tokens.split(",")]
+        if len(tokens) > 2 or not all(isinstance(token, str) and token for token in tokens):
+            raise BuildError(
+                f"--score-tokens is {self.score_tokens!r} but must be the token for a relevant "
+                "document, and perhaps that for another, as in yes,no"
+            )
+        object.__setattr__(self, "score_tokens", tuple(tokens))
+        if self.template is not None and not all(
+            slot in str(self.template) for slot in ("{query}", "{document}")
+        ):
+            raise BuildError(
+                f"--template is {self.template!r} but must hold {{query}} and {{document}}, as in "
+                "'Query: {query} Document: {document} Relevant:'"
+            )
+
+
+def flag_of(option: str) -> str:
+    return "--" + option.replace("_", "-")
 
 
 def parse_shapes(shapes: Shapes | None) -> dict[str, tuple[int, ...]]:

@@ -17,14 +17,16 @@ class Frame:
     Joining lists of ids is then much quicker than cutting and post-processing each encoding.
     """
 
-    def __init__(self, tokenizer: "Tokenizer", texts: int) -> None:
+    def __init__(self, tokenizer: "Tokenizer", texts: int, adds_special: bool) -> None:
         trials = [tokenizer.encode("", add_special_tokens=False) for _ in range(texts)]
         for trial, slot in zip(trials, _SLOTS, strict=False):
             trial.pad(1, pad_id=slot)
-        whole = tokenizer.post_process(*trials)
+        whole = tokenizer.post_process(*trials, add_special_tokens=adds_special)
         self._ids = whole.ids
         self._types = np.array(whole.type_ids, np.int8) if any(whole.type_ids) else None
         self.special = sum(token not in _SLOTS for token in self._ids)
+        # Where the first text begins, if no other comes before it.
+        self.start = self._ids.index(_SLOTS[0])
 
     def around(self, parts: list[list[int]]) -> tuple[np.ndarray, np.ndarray | None]:
         """The row's ids, and its types unless all are 0."""

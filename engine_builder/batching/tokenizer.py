@@ -12,6 +12,7 @@ from ..format.folder import TOKENIZER
 from ..format.layout import BatchLayout
 from ..format.markers import IDS, MASK, POOLED, TYPES
 from .frame import Frame
+from .template import Template, fill
 
 # A text is read up to this many characters for each token of the limit, which bounds the work.
 CHARACTERS_PER_TOKEN = 64
@@ -67,17 +68,19 @@ class TextTokenizer:
                 f"{str(folder)!r} takes text, which needs a tokenizer; run: pip install tokenizers"
             ) from None
         try:
-            self._tokenizer = Tokenizer.from_buffer((folder / TOKENIZER).read_bytes())
+            self.backend = Tokenizer.from_buffer((folder / TOKENIZER).read_bytes())
         except (OSError, ValueError) as error:
             raise EngineError(
                 f"cannot read {str(folder / TOKENIZER)!r}: {first_line(error)}; upgrade the "
                 "tokenizers library, or build the engine again"
             ) from None
-        self._tokenizer.no_padding()
-        self._tokenizer.no_truncation()
-        self._frames = {count: Frame(self._tokenizer, count) for count in (1, 2)}
+        self.backend.no_padding()
+        self.backend.no_truncation()
+        # By the count of texts in a row.
+        self.frames = {n: Frame(self.backend, n, self.text.adds_special_tokens) for n in (1, 2)}
+        self._templates = {k: Template(v, self._encode) for k, v in self.text.templates.items()}
         self._dtypes = {info.name: np.dtype(info.dtype) for info in config.inputs}
-        self.vocabulary_size: int = self._tokenizer.get_vocab_size()
+        self.vocabulary_size: int = self.backend.get_vocab_size()
         self.max_characters = CHARACTERS_PER_TOKEN * self.text.max_length
         limits = self._layout.limits
         self.max_run_rows = min(limits.dims[dim].max for dim in self._layout.sequences)
@@ -93,50 +96,42 @@ class TextTokenizer:
         cut: Cut = _MODELS_CUT,
     ) -> list[Row]:
         """A row for each text, paired with `query` if there is one. Raises `InputError`."""
-        prompt, unpooled = self._prompt(prompt_name)
-        side, limit = cut.side or self.text.cut_side, self.text.max_length
-        frame = self._frames[1 if query is None else 2]
-        special = frame.special
-        if cut.tokens is not None and cut.tokens <= special:
-            raise InputError(
-                f"a limit of {cut.tokens} tokens leaves no room beside the model's {special} "
-                f"special tokens; give at least {special + 1}"
-            )
-        room = max(min(cut.tokens or limit, limit) - special, 0)
-        if query is None:
-            texts, first = [prompt + text for text in texts], []
-        else:
-            first = self._encode([self._readable(prompt + query, None, truncate, side)])
+        name, side = self.prompt_name(prompt_name), cut.side or self.text.cut_side
+        prompt, template = self.text.prompts.get(name, ""), self._templates.get(name)
         # A limit on a text that is past the model's cannot make it fit.
-        text_tokens = cut.text_tokens or limit + 1
-        may_cut = truncate or text_tokens <= limit
-        texts = [self._readable(t, i, may_cut, side) for i, t in enumerate(texts, first_index)]
-        rows = []
+        most = cut.text_tokens if (cut.text_tokens or 0) <= self.text.max_length else None
+        if query is None:
+            texts = [prompt + text for text in texts]
+        else:
+            query = self.readable(query if template else prompt + query, None, truncate, side)
+        may_cut = truncate or most is not None
+        texts = [self.readable(t, i, may_cut, side) for i, t in enumerate(texts, first_index)]
+        if template is not None:
+            texts = texts if most is None else [self._shortened(t, most, side) for t in texts]
+            return self._filled_rows(template, texts, query, truncate, first_index, cut)
+        first = [] if query is None else list(self._encode([query]))
+        frame = self.frames[1 + len(first)]
+        room, unpooled, rows = self.room(frame, cut), self.text.unpooled_tokens.get(name, 0), []
         for index, ids in enumerate(self._encode(texts), first_index):
-            parts = [*first, _kept(ids, text_tokens, side) if text_tokens <= limit else ids]
+            parts = [*first, ids if most is None else _kept(ids, most, side)]
             if (length := sum(map(len, parts))) > room:
                 if not truncate:
                     paired = " with the query" * len(first)
-                    raise self._too_long(f"text {index} has {length + special} tokens{paired}")
+                    raise self.too_long(f"text {index} has {length + frame.special} tokens{paired}")
                 parts = _fitted(parts, room, side)
-            row = Row(*frame.around(parts), unpooled)
-            if not len(row.ids):
-                raise InputError(
-                    f"text {index} has no tokens but this model needs at least 1; leave it out"
-                )
-            rows.append(row)
+            rows.append(self.row(frame, parts, index, unpooled))
         return rows
 
     def split(self, text: str, prompt_name: str | None, add_special: bool, index: int) -> Tokens:
         """All of a text's tokens, even past the model's limit. Raises `InputError`."""
-        prompt, _ = self._prompt(prompt_name)
+        prompt = self.text.prompts.get(self.prompt_name(prompt_name), "")
         if (length := len(prompt) + len(text)) > self.max_characters:
             raise InputError(
                 f"text {index} has {length} characters but at most {self.max_characters} are "
                 "read; send it in parts"
             )
         # Unlike `encode`, this lets other threads run.
-        (found,) = self._tokenizer.encode_batch([prompt + text], add_special_tokens=add_special)
+        (found,) = self.backend.encode_batch([prompt + text], add_special_tokens=add_special)
         encoded, ids = (prompt + text).encode(), found.ids
         # The library counts characters. Each begins at a byte that is not 10xxxxxx.
         starts = np.flatnonzero(np.frombuffer(encoded + b"\0", np.uint8) >> 6 != 2)
@@ -144,11 +139,11 @@ class TextTokenizer:
         table[:, 0], table[:, 1:] = ids, starts[np.array(found.offsets, np.intp).reshape(-1, 2)]
         added = np.flatnonzero(found.special_tokens_mask).tolist()
         table[added, 1:] = -1
-        spellings = {ids[i]: self._tokenizer.id_to_token(ids[i]) or "" for i in added}
+        spellings = {ids[i]: self.backend.id_to_token(ids[i]) or "" for i in added}
         return Tokens(encoded, table, spellings)
 
     def decode(self, ids: list[int], skip_special: bool) -> str:
-        return self._tokenizer.decode_batch([ids], skip_special_tokens=skip_special)[0]
+        return self.backend.decode_batch([ids], skip_special_tokens=skip_special)[0]
 
     def runs(self, rows: Sequence[Row]) -> Iterator[tuple[list[int], dict[str, np.ndarray]]]:
         """The rows by length, in groups that fit in a run: their indices, and the inputs."""
@@ -165,32 +160,87 @@ class TextTokenizer:
         if group:
             yield group, self._inputs([rows[each] for each in group])
 
-    def _encode(self, texts: list[str]) -> list[list[int]]:
-        found = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
-        return [encoding.ids for encoding in found]
-
-    def _prompt(self, asked: str | None) -> tuple[str, int]:
-        """The prompt, and how many first tokens the pooling then leaves out."""
+    def prompt_name(self, asked: str | None) -> str:
+        """The one that applies, or "" for none."""
         name = self.text.default_prompt if asked is None else asked
         if name is not None and name not in self.text.prompts:
             known = ", ".join(map(repr, self.text.prompts)) or "none"
             raise InputError(f"there is no prompt {name[:100]!r}; the model's prompts are {known}")
-        return self.text.prompts.get(name or "", ""), self.text.unpooled_tokens.get(name or "", 0)
+        return name or ""
 
-    def _readable(self, text: str, index: int | None, truncate: bool, side: str) -> str:
-        """The query has no index."""
+    def room(self, frame: Frame, cut: Cut, template_tokens: int = 0) -> int:
+        """How many tokens a row may have, apart from those that the frame adds."""
+        if cut.tokens is not None and cut.tokens <= (own := frame.special + template_tokens):
+            raise InputError(
+                f"a limit of {cut.tokens} tokens leaves no room beside the {own} that the model "
+                f"adds to each text; give at least {own + 1}"
+            )
+        limit = self.text.max_length
+        return max(min(cut.tokens or limit, limit) - frame.special, 0)
+
+    def readable(self, text: str, index: int | None, truncate: bool, side: str) -> str:
+        """As much of a text as is read. The query has no index."""
         if len(text) <= (most := self.max_characters):
             return text
         if not truncate:
             label = "the query" if index is None else f"text {index}"
-            raise self._too_long(f"{label} has {len(text)} characters, where {most} are read,")
+            raise self.too_long(f"{label} has {len(text)} characters, where {most} are read,")
         return _kept(text, most, side)
 
-    def _too_long(self, what: str) -> TooLongError:
+    def row(self, frame: Frame, parts: list[list[int]], index: int, unpooled: int = 0) -> Row:
+        ids, types = frame.around(parts)
+        if not len(ids):
+            raise InputError(
+                f"text {index} has no tokens but this model needs at least 1; leave it out"
+            )
+        return Row(ids, types, unpooled)
+
+    def too_long(self, what: str, other_remedy: str = "") -> TooLongError:
         return TooLongError(
             f"{what} but this model takes at most {self.text.max_length} tokens; shorten it, or "
-            'send "truncate": true'
+            f'send "truncate": true{other_remedy}'
         )
+
+    def _encode(self, texts: list[str]) -> Iterator[list[int]]:
+        found = self.backend.encode_batch_fast(texts, add_special_tokens=False)
+        return (encoding.ids for encoding in found)
+
+    def _filled_rows(
+        self,
+        template: Template,
+        texts: list[str],
+        query: str | None,
+        truncate: bool,
+        first_index: int,
+        cut: Cut,
+    ) -> list[Row]:
+        """The filled template is tokenized whole, as a token may span the edge of a slot."""
+        if query is None:
+            raise InputError(
+                f"text {first_index} is alone but this model scores a query with a document; "
+                "send a pair"
+            )
+        frame, rows = self.frames[1], []
+        room = self.room(frame, cut, template.own_tokens)
+        encoded = self._encode([fill(template.text, query, text) for text in texts])
+        for index, (text, ids) in enumerate(zip(texts, encoded, strict=True), first_index):
+            if len(ids) > room and not truncate:
+                count = len(ids) + frame.special
+                raise self.too_long(f"text {index} has {count} tokens with the query and template")
+            if len(ids) > room and (cut.side or self.text.cut_side) == "left":
+                left = max(len(next(self._encode([text]))) - (len(ids) - room), 0)
+                filled = fill(template.text, query, self._shortened(text, left, "left"))
+                ids = next(self._encode([filled]))
+            rows.append(self.row(frame, [template.cut(ids, room)], index))
+        return rows
+
+    def _shortened(self, text: str, tokens: int, side: str) -> str:
+        spans = self.backend.encode_batch([text], add_special_tokens=False)[0].offsets
+        if len(spans) <= tokens:
+            return text
+        if not tokens:
+            return ""
+        return text[: spans[tokens - 1][1]] if side == "right" else text[spans[-tokens][0] :]
 
     def _inputs(self, rows: list[Row]) -> dict[str, np.ndarray]:
         """The last row is the longest."""

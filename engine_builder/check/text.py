@@ -1,19 +1,22 @@
-"""Compares a written engine, from text to answer, with sentence-transformers.
+"""Compares a written engine, from text to answer, with the library that defines the model.
 
 The usual check starts at the ONNX file, so it cannot see a fault of the tokenizer or the export.
 """
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
 
 from ..batching.tokenizer import Row, TextTokenizer
-from ..errors import CheckError
+from ..errors import BuildError, CheckError, InputError
 from ..format.config import EngineConfig
-from ..format.markers import IDS, MASK, OUTPUTS, TYPES
+from ..format.markers import IDS, MASK, TYPES
+from ..format.tasks import TASKS
 from ..load import load_engine
+
+if TYPE_CHECKING:
+    from ..sources.text.model import TextModel
 
 _QUERY = "Which way is the station?"
 _TEXTS = ("The station is North of here.", " Où est l'hôtel ? 駅はどこですか 🙂 ", "No")
@@ -21,51 +24,77 @@ _TEXTS = ("The station is North of here.", " Où est l'hôtel ? 駅はどこで�
 _FP32_ERROR = 1e-4
 
 
-def check_text(name: str, model: Any, folder: Path, config: EngineConfig, answers: bool) -> str:
+def check_text(model: "TextModel", folder: Path, config: EngineConfig, answers: bool) -> str:
     """Returns a line for the report. Without `answers`, only the tokens are compared."""
-    tokenizer = TextTokenizer(folder, config)
-    text = tokenizer.text
-    model.max_seq_length = text.max_length
+    tokenizer, name = TextTokenizer(folder, config), model.origin.name
+    text, task = tokenizer.text, TASKS[model.config.task]
     query = _QUERY if text.task == "rerank" else None
-    prompt_name = text.default_prompt or next((k for k, v in text.prompts.items() if v), None)
-    prompt = text.prompts.get(prompt_name or "")
-    texts = [*_TEXTS, "a b " * text.max_length]
-    inputs = [each if query is None else (query, each) for each in texts]
-    rows = tokenizer.rows(texts, query, prompt_name, truncate=True)
-    for row, each in zip(rows, inputs, strict=True):
-        _compare_tokens(name, row, model.preprocess([each], prompt=prompt))
+    prompt = text.default_prompt or next((k for k, v in text.prompts.items() if v), "")
+    texts, cuts = list(_TEXTS), model.origin.options.template is None
+    if text.templates:
+        query, texts = _that_fit(tokenizer, prompt)
+    long = ["a b " * text.max_length] * cuts
+    rows = tokenizer.rows(texts, query, prompt or None, truncate=True)
+    for each in [*texts, *long]:
+        # Each prompt has a template of its own, and a classifier may get pairs.
+        for other in {prompt, *filter(None, text.templates)}:
+            for first in {query, _QUERY if text.task == "classify" else query}:
+                (row,) = tokenizer.rows([each], first, other or None, truncate=True)
+                _compare_tokens(model, row, each, first, other)
+    for each in texts:
+        if difference := model.misreading(tokenizer, each):
+            raise CheckError(
+                f"{name!r} has other results in {model.library} than it would have here: "
+                f"{difference}; export the model to ONNX, and serve its tensors"
+            )
     if not answers:
-        return "text check: the tokens are those of sentence-transformers"
+        return f"text check: the tokens are those of {model.library}"
     # One at a time, so that the library's own padding plays no part.
-    how = {"prompt": prompt, "batch_size": 1, "show_progress_bar": False}
-    short = inputs[: len(_TEXTS)]
-    if query is None:
-        expected = model.encode(short, **how)
-    else:
-        expected = model.predict(short, activation_fn=torch.nn.Identity(), **how)[:, None]
-    found, output = np.empty_like(expected), OUTPUTS[text.task]
+    expected = np.concatenate([model.answer(each, query, prompt).ravel() for each in texts])
+    by_index = {}
     with load_engine(folder) as engine:
-        for indices, arrays in tokenizer.runs(rows[: len(_TEXTS)]):
-            found[indices] = engine.run(arrays)[output]
+        for indices, arrays in tokenizer.runs(rows):
+            for index, output in zip(indices, engine.run(arrays)[task.output], strict=True):
+                by_index[index] = output[: len(rows[index].ids)] if task.per_token else output
+    found = np.concatenate([np.ravel(by_index[index]) for index in range(len(rows))])
     # A logit may be near 0, where a relative error means nothing.
-    scale = max(float(np.linalg.norm(expected)), 1e-30 if query is None else 1)
+    scale = max(float(np.linalg.norm(expected)), 1e-30 if "embed" in text.task else 1)
     error = float(np.linalg.norm(found - expected)) / scale
-    allowed = max(_FP32_ERROR, 3 * config.check.errors[output].allowed)
+    allowed = max(_FP32_ERROR, 3 * config.check.errors[task.output].allowed)
     if not error <= allowed:
         raise CheckError(
-            f"the engine differs from sentence-transformers on {name!r} by {error:.1e} but may "
+            f"the engine differs from {model.library} on {name!r} by {error:.1e} but may "
             f"differ by {allowed:.1e}; try --precision fp32, or export the model to ONNX yourself"
         )
-    return f"text check: {error:.1e} from sentence-transformers (allowed {allowed:.1e})"
+    return f"text check: {error:.1e} from {model.library} (allowed {allowed:.1e})"
 
 
-def _compare_tokens(name: str, row: Row, features: dict[str, Any]) -> None:
+def _that_fit(tokenizer: TextTokenizer, prompt: str) -> tuple[str, list[str]]:
+    """The query and the texts, or their beginnings if the template leaves too little room."""
+    for most in (None, 8, 1):
+        query, texts = _QUERY[:most], [text[:most] for text in _TEXTS]
+        try:
+            tokenizer.rows(texts, query, prompt or None)
+        except InputError:
+            continue
+        return query, texts
+    raise BuildError(
+        f"the template leaves no room for a query and a document in {tokenizer.text.max_length} "
+        "tokens; give a larger --max-seq-len, or a shorter --template"
+    )
+
+
+def _compare_tokens(
+    model: "TextModel", row: Row, text: str, query: str | None, prompt: str
+) -> None:
+    features = model.tokens(text, query, prompt)
     real = features[MASK][0].bool()
     types = np.zeros_like(row.ids) if row.types is None else row.types
     for key, ours in ((IDS, row.ids), (TYPES, types)):
         if key in features and not np.array_equal(theirs := features[key][0][real].numpy(), ours):
             raise CheckError(
-                f"{name!r} prepares text in a way that its stored tokenizer does not, such as a "
-                f"chat template: its {key} begin {theirs[:12].tolist()}, not "
-                f"{np.asarray(ours)[:12].tolist()}; export the model to ONNX and build that file"
+                f"{model.origin.name!r} prepares text in a way that its stored tokenizer does not, "
+                f"such as a chat template that changes a text: its {key} begin "
+                f"{theirs[:12].tolist()}, not {ours[:12].tolist()}; for a reranker give "
+                "--template, or export the model to ONNX and build that file"
             )

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from .tasks import TASKS, TaskName
+
 FORMAT_VERSION = 1
 # The reason of a `LongCheck` that nothing cut short.
 AT_LIMIT = "the limit"
@@ -141,7 +143,7 @@ class Platform:
 class TextConfig:
     """How text becomes inputs, in an engine that holds a tokenizer."""
 
-    task: Literal["embed", "rerank"]
+    task: TaskName
     # In tokens, with the special ones and the prompt.
     max_length: int
     pad_id: int = 0
@@ -154,10 +156,31 @@ class TextConfig:
     # Whether embeddings have length 1, and whether a score is the sigmoid of the logit.
     normalized: bool = False
     sigmoid: bool = False
+    # Whether the scores are the softmax of the logits.
+    softmax: bool = False
+    # One for each logit, if the model names them.
+    labels: list[str] = field(default_factory=list)
+    # How tokens become one embedding, in sentence-transformers' words. Only `/info` reads it.
+    pooling: str | None = None
+    # The token of what the vocabulary lacks. An entity shows the text in its place.
+    unknown_id: int | None = None
+    # By prompt, with "" for none: the text that holds a reranker's `{query}` and `{document}`.
+    templates: dict[str, str] = field(default_factory=dict)
+    # Whether the tokenizer adds its special tokens to a row. A chat template spells its own.
+    adds_special_tokens: bool = True
 
     @property
     def route(self) -> str:
-        return "/v1/embeddings" if self.task == "embed" else "/rerank"
+        return TASKS[self.task].route
+
+    @property
+    def label_names(self) -> list[str]:
+        """A reranker's one logit has no name, so it gets the one that transformers would give."""
+        return self.labels or ["LABEL_0"]
+
+    @property
+    def activation(self) -> str:
+        return "sigmoid" if self.sigmoid else "softmax" if self.softmax else "none"
 
 
 @dataclass

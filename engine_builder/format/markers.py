@@ -7,6 +7,5 @@ TOKENS = symbol("_tokens")
 OFFSETS = symbol("_offsets")
 # The domain of nodes that only this runtime knows.
 RUNTIME_DOMAIN = "serrate"
-# The inputs and outputs of a text engine.
+# The inputs of a text engine.
 IDS, MASK, TYPES, POOLED = "input_ids", "attention_mask", "token_type_ids", "pooling_mask"
-OUTPUTS = {"embed": "sentence_embedding", "rerank": "logits"}

@@ -54,6 +54,19 @@ def refuse_wrong_path(model: str | PathLike[str]) -> None:
         raise BuildError(f"cannot read {model!r}: {error.strerror}; {remedy}") from None
 
 
+def refuse_wrong_tokenizer(tokenizer: str | PathLike[str]) -> None:
+    if os.path.isfile(tokenizer):
+        raise BuildError(
+            f"--tokenizer is the file {os.fspath(tokenizer)!r} but must be a folder or a hub name; "
+            "give the folder that holds it"
+        )
+    if not (os.path.isdir(tokenizer) or is_text_model(tokenizer)):
+        raise BuildError(
+            f"--tokenizer is {os.fspath(tokenizer)!r}, which is no folder; check the path, or give "
+            "a hub name whole, as OWNER/NAME"
+        )
+
+
 def refuse_onnx_folder(model: str) -> None:
     """What Optimum exports has a text model's config, but its weights only as ONNX."""
     path = Path(model)
@@ -61,7 +74,8 @@ def refuse_onnx_folder(model: str) -> None:
     if exported:
         raise BuildError(
             f"{model!r} is a folder that holds ONNX, not a PyTorch text model; "
-            f"give the file, as in {str(exported[0])!r}"
+            f"give the file, as in {str(exported[0])!r}, and for the text routes the folder as "
+            "--tokenizer"
         )
 
 

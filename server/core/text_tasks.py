@@ -1,13 +1,15 @@
-"""Embedding and reranking: texts are tokenized, and run through a model's service."""
+"""What every text task does: texts are tokenized, and run through a model's service."""
 
 import asyncio
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from ...engine_builder.batching.tokenizer import Cut, Row, TextTokenizer, Tokens
 from ...engine_builder.errors import EngineError
-from ...engine_builder.format.markers import OUTPUTS
+from ...engine_builder.format.tasks import TASKS
 from .errors import RequestError, quoted
 from .memory import Reservation
 from .offload import offload_if_slow
@@ -26,6 +28,8 @@ _CHARACTER_COST = 2048
 _TOKEN_BYTES = 5
 # A reply that lists tokens takes at least this much for each.
 _LISTED_TOKEN_BYTES = 48
+
+_Item = TypeVar("_Item")
 
 
 class TextOptions(NamedTuple):
@@ -48,88 +52,102 @@ class TextTask:
         options: TextOptions,
     ) -> None:
         assert service.tokenizer is not None
-        self._service, self._tokenizer, self._memory = service, service.tokenizer, memory
-        self._settings, self._options = settings, options
-        self._truncate = settings.auto_truncate if options.truncate is None else options.truncate
-        self._prompt_name = options.prompt_name
-        if (
-            options.prompt_name is None
-            and settings.default_prompt_name in self._tokenizer.text.prompts
-        ):
-            self._prompt_name = settings.default_prompt_name
+        self._service, self.tokenizer, self.memory = service, service.tokenizer, memory
+        self.text, self.settings, self.cut = service.tokenizer.text, settings, options.cut
+        self.truncate = settings.auto_truncate if options.truncate is None else options.truncate
+        self.prompt_name = self._asked_prompt = options.prompt_name
+        if options.prompt_name is None and settings.default_prompt_name in self.text.prompts:
+            self.prompt_name = settings.default_prompt_name
         self.model, self.tokens = model, 0
 
-    async def embed(
-        self, items: list[Any], dimensions: int | None = None, normalize: bool | None = None
-    ) -> np.ndarray:
-        """One vector for each item. The items are all texts, or all lists of token ids.
-
-        By default the vectors have length 1 only if the model's own do.
-        """
-        normalized = self._tokenizer.text.normalized
-        if normalized and normalize is False:
-            raise RequestError(
-                "'normalize' is false but this engine's last step normalises; leave the field "
-                "out, or build the model without its Normalize module"
-            )
+    @property
+    def width(self) -> int | None:
+        """The size of the output's last axis, if the graph fixes it."""
         width = (self._service.config.outputs[0].shape or [None])[-1]
-        if isinstance(width, int) and (dimensions or 0) > width:
-            raise RequestError(
-                f"'dimensions' is {quoted(dimensions)} but this model's embeddings have "
-                f"{width}; ask for at most that"
-            )
-        if isinstance(width, int):
-            # No encoding has fewer than 4 bytes for a value.
-            self._memory.check_reply(len(items) * (dimensions or width) * 4)
-        if isinstance(items[0], str):
-            rows = await self._tokenize(items, None)
-        elif not self._settings.allow_token_arrays:
-            raise RequestError(
-                "the input holds token ids, which mean nothing if another tokenizer made them; "
-                "send text, or start the server with --allow-token-arrays"
-            )
-        elif self._options.prompt_name is not None:
-            raise RequestError("'prompt_name' applies only to text; put its ids in the array")
-        else:
-            most = self._tokenizer.text.max_length
-            most = min(self._options.cut.tokens or most, most)
-            rows = await asyncio.to_thread(_rows_from_ids, self._tokenizer, items, 1, most)
-            self._counted(rows)
-        vectors = await self._run(rows)
-        if shortened := dimensions is not None and dimensions < vectors.shape[1]:
-            vectors = np.ascontiguousarray(vectors[:, :dimensions])
-        if shortened if normalized else normalize:
-            vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
-        return vectors
+        return width if isinstance(width, int) else None
 
-    async def similarity(self, source: str, texts: list[str]) -> list[float]:
-        """The cosine of each text's embedding with that of `source`, which errors call text 0."""
-        vectors = await self.embed([source, *texts], normalize=True)
-        return np.einsum("td,d->t", vectors[1:], vectors[0]).tolist()
+    async def rows(self, items: list[Any], query: str | None = None) -> list[Row]:
+        """The items are all lists of ids, or all texts. Each text is paired with any `query`."""
+        if not isinstance(items[0], str):
+            return await self._rows_of_ids(items)
+        if self.truncate:
+            # The tokenizer reads no further, but would first copy the whole text.
+            most, side = self.tokenizer.max_characters, self.cut.side or self.text.cut_side
+            kept = slice(most) if side == "right" else slice(-most, None)
+            items, query = [text[kept] for text in items], query and query[kept]
+        # A template repeats the query in each row.
+        size = len if query is None else lambda text: len(text) + len(query)
+        return await self.in_chunks(items, size, partial(self.rows_now, query=query))
 
-    async def rerank(self, query: str, texts: list[str], raw: bool) -> list[tuple[int, float]]:
-        """Each text's index and score, best first. `raw` leaves out the sigmoid."""
-        logits = (await self._run(await self._tokenize(texts, query)))[:, 0].astype(np.float64)
-        sigmoid = (self._tokenizer.text.sigmoid or self._settings.sigmoid_scores) and not raw
-        scores = (np.exp(-np.logaddexp(0, -logits)) if sigmoid else logits).tolist()
-        return [(index, scores[index]) for index in np.argsort(-logits, kind="stable").tolist()]
+    def rows_now(self, texts: list[str], start: int, query: str | None = None) -> list[Row]:
+        """It blocks, so it is for `in_chunks`."""
+        return self.tokenizer.rows(texts, query, self.prompt_name, self.truncate, start, self.cut)
+
+    async def in_chunks(
+        self,
+        items: list[_Item],
+        characters: Callable[[_Item], int],
+        tokenize: Callable[[list[_Item], int], list[Row]],
+    ) -> list[Row]:
+        """`tokenize` takes some of the items, and the index of the first."""
+        # A row costs about as much as 16 characters.
+        if sum(map(characters, items)) + 16 * len(items) <= _INLINE_CHARACTERS:
+            return self._counted(tokenize(items, 0))
+        rows = []
+        for start in range(0, len(items), _CHUNK_TEXTS):
+            chunk = items[start : start + _CHUNK_TEXTS]
+            # A prompt or a template copies a text, whose characters take up to 4 bytes.
+            self.memory.add(copied := 4 * sum(map(characters, chunk)))
+            found = await asyncio.to_thread(tokenize, chunk, start)
+            self.memory.add(-copied)
+            rows += self._counted(found)
+        return rows
+
+    async def run(self, rows: list[Row]) -> np.ndarray:
+        """[rows, width], for a task whose output has no axis of tokens."""
+        results = None
+        for indices, inputs in self.tokenizer.runs(rows):
+            found = await self._infer(inputs)
+            if results is None:
+                # A reply may copy them once more.
+                self.memory.add(2 * len(rows) * found[0].nbytes)
+                results = np.empty((len(rows), found.shape[1]), found.dtype)
+            results[indices] = found
+        assert results is not None
+        if not np.isfinite(results).all():
+            raise _not_finite(np.isfinite(results).all(1).argmin())
+        return results
+
+    async def run_each(
+        self, rows: list[Row], keep: Callable[[np.ndarray], np.ndarray]
+    ) -> list[np.ndarray]:
+        """What `keep` copies from each row's output, which has lost its padding."""
+        results, per_token = {}, TASKS[self.text.task].per_token
+        for indices, inputs in self.tokenizer.runs(rows):
+            for index, found in zip(indices, await self._infer(inputs), strict=True):
+                own = found[: len(rows[index].ids)] if per_token else found
+                if not np.isfinite(own).all():
+                    raise _not_finite(index)
+                results[index] = keep(own)
+                self.memory.add(results[index].nbytes)
+        return [results[index] for index in range(len(rows))]
 
     async def split(self, texts: list[str], add_special: bool) -> list[Tokens]:
         """Each text's tokens. The model does not run."""
-        found, split = [], self._tokenizer.split
+        found, split = [], self.tokenizer.split
         for index, text in enumerate(texts):
             # The cost grows with the whole request, so many short texts cannot block the loop.
             cost = (len(text) + 64 * len(texts)) * _CHARACTER_COST
-            tokens = await offload_if_slow(cost, split, text, self._prompt_name, add_special, index)
-            self._memory.add(len(tokens.text) + tokens.table.nbytes)
+            tokens = await offload_if_slow(cost, split, text, self.prompt_name, add_special, index)
+            self.memory.add(len(tokens.text) + tokens.table.nbytes)
             self.tokens += len(tokens.table)
-            self._memory.check_reply(self.tokens * _LISTED_TOKEN_BYTES)
+            self.memory.check_reply(self.tokens * _LISTED_TOKEN_BYTES)
             found.append(tokens)
         return found
 
     async def decode(self, arrays: list[list[Any]], skip_special: bool) -> list[str]:
         """The text of each list of token ids. The model does not run."""
-        texts, tokenizer = [], self._tokenizer
+        texts, tokenizer = [], self.tokenizer
         rows = await asyncio.to_thread(
             _rows_from_ids, tokenizer, arrays, 0, tokenizer.max_characters
         )
@@ -138,53 +156,39 @@ class TextTask:
             texts.append(
                 await offload_if_slow(cost, tokenizer.decode, row.ids.tolist(), skip_special)
             )
-            self._memory.add(4 * len(texts[-1]))
+            self.memory.add(4 * len(texts[-1]))
         return texts
 
-    async def _tokenize(self, texts: list[str], query: str | None) -> list[Row]:
-        tokenizer, options = self._tokenizer, self._options
-        how = query, self._prompt_name, self._truncate
-        # A row costs about as much as 16 characters, and a template repeats the query in each.
-        if sum(map(len, texts)) + len(texts) * (len(query or "") + 16) <= _INLINE_CHARACTERS:
-            return self._counted(tokenizer.rows(texts, *how, cut=options.cut))
-        if self._truncate:
-            # The tokenizer reads no further, but would first copy the whole text.
-            most, side = tokenizer.max_characters, options.cut.side or tokenizer.text.cut_side
-            kept = slice(most) if side == "right" else slice(-most, None)
-            texts, how = [text[kept] for text in texts], (query and query[kept], *how[1:])
-        rows = []
-        for start in range(0, len(texts), _CHUNK_TEXTS):
-            chunk = texts[start : start + _CHUNK_TEXTS]
-            # Putting the prompt in front copies a text, whose characters take up to 4 bytes.
-            self._memory.add(copied := 4 * (sum(map(len, chunk)) if query is None else len(query)))
-            found = await asyncio.to_thread(tokenizer.rows, chunk, *how, start, options.cut)
-            self._memory.add(-copied)
-            rows += self._counted(found)
-        return rows
+    async def _rows_of_ids(self, arrays: list[list[Any]]) -> list[Row]:
+        if not self.settings.allow_token_arrays:
+            raise RequestError(
+                "the input holds token ids, which mean nothing if another tokenizer made them; "
+                "send text, or start the server with --allow-token-arrays"
+            )
+        if self._asked_prompt is not None:
+            raise RequestError("'prompt_name' applies only to text; put its ids in the array")
+        most = min(self.cut.tokens or self.text.max_length, self.text.max_length)
+        rows = await asyncio.to_thread(_rows_from_ids, self.tokenizer, arrays, 1, most)
+        return self._counted(rows)
 
     def _counted(self, rows: list[Row]) -> list[Row]:
         self.tokens += (tokens := sum([len(row.ids) for row in rows]))
-        self._memory.add(tokens * _TOKEN_BYTES)
+        self.memory.add(tokens * _TOKEN_BYTES)
         return rows
 
-    async def _run(self, rows: list[Row]) -> np.ndarray:
-        output, results = OUTPUTS[self._tokenizer.text.task], None
-        for indices, inputs in self._tokenizer.runs(rows):
-            held = self._memory.size
-            found = (await self._service.infer(inputs, self._memory)).outputs[output]
-            if results is None:
-                results = np.empty((len(rows), *found.shape[1:]), found.dtype)
-                # A reply may copy them once more.
-                held += 2 * results.nbytes
-            self._memory.resize(held)
-            results[indices] = found
-        assert results is not None
-        if not np.isfinite(results).all():
-            raise EngineError(
-                f"the result for text {np.isfinite(results).all(1).argmin()} has NaN or infinity; "
-                "if the engine is fp16, build it with --precision bf16 or fp32"
-            )
-        return results
+    async def _infer(self, inputs: dict[str, np.ndarray]) -> np.ndarray:
+        """The caller counts what it keeps of the output."""
+        held = self.memory.size
+        result = await self._service.infer(inputs, self.memory)
+        self.memory.resize(held)
+        return result.outputs[TASKS[self.text.task].output]
+
+
+def _not_finite(index: int | np.integer) -> EngineError:
+    return EngineError(
+        f"the result for text {index} has NaN or infinity; if the engine is fp16, build it with "
+        "--precision bf16 or fp32"
+    )
 
 
 def _rows_from_ids(

@@ -72,11 +72,12 @@ OPENAI_ERROR_RESPONSES: dict[int | str, dict[str, Any]] = {
 }
 
 
-def request_body(kind: type[BaseModel]) -> dict[str, Any]:
-    body = kind.model_json_schema()
-    return {
-        "requestBody": {"required": True, "content": _json(_inlined(body, body.pop("$defs", {})))}
-    }
+def request_body(*kinds: type[BaseModel]) -> dict[str, Any]:
+    """A body of any of these kinds."""
+    schemas = [kind.model_json_schema() for kind in kinds]
+    bodies = [_inlined(each, each.pop("$defs", {})) for each in schemas]
+    body = bodies[0] if len(bodies) == 1 else {"anyOf": bodies}
+    return {"requestBody": {"required": True, "content": _json(body)}}
 
 
 def _inlined(part: Any, definitions: dict[str, Any]) -> Any:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import orjson
@@ -17,6 +18,8 @@ Headers = list[tuple[bytes, bytes]]
 
 # This many values take a few milliseconds to write.
 STEP_VALUES = 32 * 1024
+# A small object takes as long as this many numbers.
+OBJECT_VALUES = 16
 # It stands in a document for a list that is written later. No JSON holds a zero byte.
 LONG_LIST = orjson.Fragment(b"[\0]")
 WRITE_BYTES = 2**20
@@ -48,6 +51,32 @@ async def list_reply(
         groups = (entries(slice(start, start + step)) for start in range(0, count, step))
         chunks = await encode_json(document(LONG_LIST), [groups], memory)
     return LargeReply([*chunks], JSON_HEADERS, memory)
+
+
+async def lists_reply(
+    entries: Callable[[int, slice], Any],
+    counts: Sequence[int],
+    entry_values: int,
+    memory: Reservation,
+    alone: bool = False,
+) -> Response:
+    """A list of lists, or with `alone` the only one. `entries` gives any part of any of them."""
+    if alone:
+        return await list_reply(partial(entries, 0), counts[0], entry_values, memory)
+    step = max(STEP_VALUES // entry_values, 1)
+    if (longest := max(counts)) <= step:
+
+        def whole_lists(part: slice) -> list[Any]:
+            return [entries(index, slice(0, step)) for index in range(len(counts))[part]]
+
+        return await list_reply(whole_lists, len(counts), max(longest, 1) * entry_values, memory)
+
+    def parts(index: int, count: int) -> Iterator[Any]:
+        return (entries(index, slice(start, start + step)) for start in range(0, count, step))
+
+    lists = [parts(*each) for each in enumerate(counts)]
+    chunks = await encode_json([LONG_LIST] * len(lists), lists, memory)
+    return LargeReply(chunks, JSON_HEADERS, memory)
 
 
 async def encode_json(

@@ -5,8 +5,8 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from ...engine_builder.batching.tokenizer import Cut
+from ...engine_builder.format.tasks import TASKS
 from ..core.errors import RequestError, quoted
-from ..core.repository import TEXT_TASKS
 from ..core.text_tasks import TextOptions
 from .json_body import as_integer
 
@@ -14,11 +14,11 @@ from .json_body import as_integer
 MAX_TEXTS = 2048
 
 _SOME = Field(min_length=1, max_length=MAX_TEXTS, fail_fast=True)
-_WHOLE = BeforeValidator(as_integer)
-_ANY_CASE = BeforeValidator(lambda value: value[:64].lower() if type(value) is str else value)
+WHOLE = BeforeValidator(as_integer)
+ANY_CASE = BeforeValidator(lambda value: value[:64].lower() if type(value) is str else value)
 _Texts = Annotated[list[str], _SOME]
-_Count = Annotated[int, Field(ge=1), _WHOLE]
-_Format = Annotated[Literal["float", "base64"], _ANY_CASE]
+Count = Annotated[int, Field(ge=1), WHOLE]
+_Format = Annotated[Literal["float", "base64"], ANY_CASE]
 
 
 class Fields(BaseModel):
@@ -39,7 +39,7 @@ class Fields(BaseModel):
 
 class TextRequest(Fields):
     # The model must have one of these tasks.
-    tasks: ClassVar[tuple[str, ...]] = tuple(TEXT_TASKS)
+    tasks: ClassVar[tuple[str, ...]] = tuple(TASKS)
 
     model: str | None = Field(None, description="May be left out if only one model fits.")
 
@@ -47,12 +47,12 @@ class TextRequest(Fields):
         return TextOptions()
 
 
-class _Reading(Fields):
+class Reading(Fields):
     """How texts become tokens, for a request that runs the model."""
 
     truncate: bool | None = Field(None, description="Cut a text that is too long, or refuse it.")
-    truncation_direction: Annotated[Literal["left", "right"], _ANY_CASE] | None = None
-    truncate_prompt_tokens: Annotated[int, Field(ge=-1), _WHOLE] | None = Field(
+    truncation_direction: Annotated[Literal["left", "right"], ANY_CASE] | None = None
+    truncate_prompt_tokens: Annotated[int, Field(ge=-1), WHOLE] | None = Field(
         None, description="Cut to this many tokens, or with -1 to the model's limit."
     )
     prompt_name: str | None = Field(None, description="One of the model's own prompts.")
@@ -63,27 +63,38 @@ class _Reading(Fields):
         return TextOptions(self.prompt_name, self.truncate if most is None else True, cut)
 
 
-class EmbeddingsRequest(_Reading, TextRequest):
+class EmbeddingsRequest(Reading, TextRequest):
     tasks = ("embed",)
     # With a union of types, pydantic would report an error once for each of them.
     input: Any = Field(description="A text or a list of texts.", examples=["Hello"])
     encoding_format: _Format | None = None
-    dimensions: _Count | None = None
+    dimensions: Count | None = None
     user: str | None = Field(None, description="Ignored.")
 
     def items(self) -> list[Any]:
-        return _items("input", self.input, str, list)
+        return items_of("input", self.input, str, list)
 
 
-class EmbedRequest(_Reading, TextRequest):
-    tasks = ("embed",)
+class InputsRequest(Reading, TextRequest):
     inputs: Any = Field(description="A text or a list of texts.", examples=["Hello"])
-    normalize: bool = True
-    dimensions: _Count | None = None
-    encoding_format: _Format | None = Field(None, description="Ignored, as by TEI.")
 
     def items(self) -> list[Any]:
-        return _items("inputs", self.inputs, str, list)
+        return items_of("inputs", self.inputs, str, list)
+
+
+class EmbedRequest(InputsRequest):
+    tasks = ("embed",)
+    normalize: bool = True
+    dimensions: Count | None = None
+    encoding_format: _Format | None = Field(None, description="Ignored, as by TEI.")
+
+
+class EmbedAllRequest(InputsRequest):
+    tasks = ("token-embed",)
+
+
+class EmbedSparseRequest(InputsRequest):
+    tasks = ("sparse",)
 
 
 class _Sentences(Fields):
@@ -94,27 +105,27 @@ class _Sentences(Fields):
 class SimilarityRequest(TextRequest):
     tasks = ("embed",)
     inputs: _Sentences
-    parameters: _Reading | None = None
+    parameters: Reading | None = None
 
     def options(self) -> TextOptions:
         return self.parameters.options() if self.parameters else TextOptions()
 
 
-class RerankRequest(_Reading, TextRequest):
+class RerankRequest(Reading, TextRequest):
     tasks = ("rerank",)
     query: str
     documents: Annotated[list[Any], _SOME] | None = Field(
         None, description="Texts, or objects with a 'text'. Gives a reply in Cohere's form."
     )
     texts: _Texts | None = Field(None, description="Gives a reply in the form of TEI.")
-    top_n: _Count | None = None
+    top_n: Count | None = None
     raw_scores: bool = Field(False, description="Logits, without a sigmoid.")
     return_documents: bool = False
     return_text: bool = False
-    max_tokens_per_doc: _Count | None = None
-    max_chunks_per_doc: _Count | None = Field(None, description="A document is never split.")
+    max_tokens_per_doc: Count | None = None
+    max_chunks_per_doc: Count | None = Field(None, description="A document is never split.")
     rank_fields: _Texts | None = Field(None, description="The one field of an object to rank.")
-    priority: Annotated[int, _WHOLE] | None = Field(None, description="Ignored.")
+    priority: Annotated[int, WHOLE] | None = Field(None, description="Ignored.")
 
     @property
     def wants_chunks(self) -> bool:
@@ -164,7 +175,7 @@ class TokenizeRequest(TextRequest):
         return TextOptions(self.prompt_name)
 
     def items(self) -> list[str]:
-        return _items("inputs", self.inputs, str)
+        return items_of("inputs", self.inputs, str)
 
 
 class DecodeRequest(TextRequest):
@@ -172,22 +183,26 @@ class DecodeRequest(TextRequest):
     skip_special_tokens: bool = True
 
     def items(self) -> list[list[Any]]:
-        return _items("ids", [[]] if self.ids == [] else self.ids, list)
+        return items_of("ids", [[]] if self.ids == [] else self.ids, list)
 
 
-def _items(field: str, given: Any, *kinds: type) -> list[Any]:
+def items_of(field: str, given: Any, *kinds: type) -> list[Any]:
     """One item or a list of them, as a list. All are of one of `kinds`: texts, or lists of ids."""
     listed = isinstance(given, list) and not (given and type(given[0]) in (int, float))
     items: Any = given if listed else [given]
+    require_count(field, items)
+    if type(items[0]) not in kinds or len(set(map(type, items))) > 1:
+        wanted = "a text or a list of texts" if str in kinds else "a list of ids, or of such lists"
+        raise RequestError(f"{field!r} is {quoted(given)} but must be {wanted}")
+    return items
+
+
+def require_count(field: str, items: list[Any]) -> None:
     if not 1 <= len(items) <= MAX_TEXTS:
         raise RequestError(
             f"{field!r} has {len(items)} entries but must have 1 to {MAX_TEXTS}; "
             "send that many in one request"
         )
-    if type(items[0]) not in kinds or len(set(map(type, items))) > 1:
-        wanted = "a text or a list of texts" if str in kinds else "a list of ids, or of such lists"
-        raise RequestError(f"{field!r} is {quoted(given)} but must be {wanted}")
-    return items
 
 
 _Request = TypeVar("_Request", bound=TextRequest)

@@ -9,9 +9,12 @@ from typing import Any, TypeVar
 from fastapi import Request, Response
 
 from ...engine_builder.batching.tokenizer import TooLongError
+from ...engine_builder.format.tasks import TASKS
 from ..core.admission import Admission
+from ..core.embeddings import embed
 from ..core.errors import RequestError, quoted
-from ..core.repository import TEXT_TASKS, Repository
+from ..core.predictions import rerank
+from ..core.repository import Repository
 from ..core.text_tasks import TextTask
 from .bodies import read_body
 from .connection import DISCONNECTED
@@ -70,16 +73,16 @@ def add_text_routes(routes: DirectRoutes, repository: Repository) -> None:
     @app.get("/v1/models", responses=OPENAI_ERROR_RESPONSES)
     async def text_models(request: Request) -> Response:
         request.scope[OPENAI_ERRORS] = True
-        cards = list(map(model_card, repository.text_models(*TEXT_TASKS)))
+        cards = list(map(model_card, repository.text_models(*TASKS)))
         return json_reply({"object": "list", "data": cards})
 
     @app.get("/v1/models/{name:path}", responses=OPENAI_ERROR_RESPONSES)
     async def text_model(request: Request) -> Response:
         request.scope[OPENAI_ERRORS] = True
-        name = repository.choose_text_model(request.path_params["name"], *TEXT_TASKS)
+        name = repository.choose_text_model(request.path_params["name"], *TASKS)
         return json_reply(model_card(name))
 
-    async def rerank(request: Request) -> Response:
+    async def plain_rerank(request: Request) -> Response:
         return await answer(repository, request, partial(validated, RerankRequest), ranking)
 
     async def cohere_rerank(request: Request) -> Response:
@@ -91,15 +94,15 @@ def add_text_routes(routes: DirectRoutes, repository: Repository) -> None:
     }
     routes.post("/v1/embeddings", embeddings, **documented)
     routes.post("/embeddings", embeddings)
-    routes.post("/rerank", rerank, openapi_extra=request_body(RerankRequest))
-    routes.post("/models/{name}/rerank", rerank)
+    routes.post("/rerank", plain_rerank, name="rerank", openapi_extra=request_body(RerankRequest))
+    routes.post("/models/{name}/rerank", plain_rerank)
     # Cohere's clients put their API's version in the path.
     routes.post("/v1/rerank", cohere_rerank)
     routes.post("/v2/rerank", cohere_rerank)
 
 
 async def _embeddings(fields: EmbeddingsRequest, task: TextTask, admission: Admission) -> Response:
-    vectors: Any = await task.embed(fields.items(), fields.dimensions)
+    vectors: Any = await embed(task, fields.items(), fields.dimensions)
     admission.lift_deadline()
 
     def entries(part: slice) -> list[dict[str, Any]]:
@@ -122,7 +125,7 @@ async def _embeddings(fields: EmbeddingsRequest, task: TextTask, admission: Admi
 async def ranking(fields: RerankRequest, task: TextTask, admission: Admission) -> Response:
     texts, echo = fields.items(), fields.return_documents or fields.return_text
     try:
-        best = (await task.rerank(fields.query, texts, fields.raw_scores))[: fields.top_n]
+        best = (await rerank(task, fields.query, texts, fields.raw_scores))[: fields.top_n]
     except TooLongError as error:
         if fields.wants_chunks:
             note = "'max_chunks_per_doc' asks for chunks but a document is never split"

@@ -14,7 +14,8 @@ from serrate.engine_builder.batching.tokenizer import TextTokenizer
 from serrate.engine_builder.format.folder import read_config
 from serrate.engine_builder.options import BuildOptions
 from serrate.engine_builder.sources.names import default_target, is_text_model
-from serrate.engine_builder.sources.text.model import pool
+from serrate.engine_builder.sources.text.heads import pool
+from serrate.engine_builder.sources.text.read import load_text_model
 from serrate.engine_builder.sources.text.vetting import vet
 
 
@@ -67,8 +68,6 @@ def test_a_pair_is_cut_as_transformers_cuts_it(reranker_engine, cross_encoder):
 def test_a_model_with_no_pooling_asks_for_one_and_takes_it(tmp_path):
     from transformers import AutoModel, AutoTokenizer
 
-    from serrate.engine_builder.sources.text.model import Pipeline, load_model, text_config
-
     bare = save_bert(tmp_path / "bare")
     with pytest.raises(BuildError, match="give --pooling with one of mean, cls, max, last"):
         build_engine(bare)
@@ -78,9 +77,8 @@ def test_a_model_with_no_pooling_asks_for_one_and_takes_it(tmp_path):
     hidden = AutoModel.from_pretrained(bare)(**inputs).last_hidden_state.detach()
     last = hidden[[0, 1], inputs["attention_mask"].sum(1) - 1]
     # What would be exported. An export takes seconds, and the other tests cover it.
-    model = load_model(str(bare), vet(str(bare), "last"), "last")
-    pipeline = Pipeline(model, text_config("bare", model, BuildOptions()))
-    torch.testing.assert_close(pipeline(*(inputs[name] for name in pipeline.input_names)), last)
+    model = load_text_model(str(bare), BuildOptions(pooling="last"), tmp_path / "copy")
+    torch.testing.assert_close(model.forward(dict(inputs)), last)
 
 
 @pytest.mark.parametrize(
@@ -94,8 +92,8 @@ def test_a_model_with_no_pooling_asks_for_one_and_takes_it(tmp_path):
         ("2_Dense/config.json", lambda d: d.update(activation_function="trap.F"), "never runs"),
         (
             "config_sentence_transformers.json",
-            lambda d: d.update(model_type="SparseEncoder"),
-            "SparseEncoder",
+            lambda d: d.update(model_type="MultiVectorEncoder"),
+            "MultiVectorEncoder",
         ),
     ],
 )
@@ -130,22 +128,20 @@ def test_a_folder_without_its_tokenizer_is_refused(source, request, tmp_path):
 
 def test_a_classifier_is_not_a_reranker(tmp_path):
     with pytest.raises(BuildError, match="gives 3 scores"):
-        build_engine(save_bert(tmp_path / "three", labels=3))
+        build_engine(save_bert(tmp_path / "three", labels=3), task="rerank")
 
 
-def test_the_text_check_sees_other_tokens_and_other_answers(embedder, embedder_engine):
-    from sentence_transformers import SentenceTransformer
-
+def test_the_text_check_sees_other_tokens_and_other_answers(embedder, embedder_engine, tmp_path):
     from serrate.engine_builder.check.text import check_text
 
-    model = SentenceTransformer(str(embedder), device="cpu", local_files_only=True)
+    model = load_text_model(str(embedder), BuildOptions(), tmp_path / "copy")
     config = read_config(embedder_engine)
-    model[2].linear.bias.data += 0.01
+    model.loaded[2].linear.bias.data += 0.01
     with pytest.raises(CheckError, match="differs from sentence-transformers"):
-        check_text("m", model, embedder_engine, config, answers=True)
-    model[0].processing_kwargs = {"text": {"add_special_tokens": False}}
+        check_text(model, embedder_engine, config, answers=True)
+    model.loaded[0].processing_kwargs = {"text": {"add_special_tokens": False}}
     with pytest.raises(CheckError, match="its stored tokenizer does not"):
-        check_text("m", model, embedder_engine, config, answers=False)
+        check_text(model, embedder_engine, config, answers=False)
 
 
 def test_a_mistyped_path_is_not_a_hub_name(tmp_path, monkeypatch, embedder_engine):
@@ -164,14 +160,14 @@ def test_a_file_that_is_not_cached_is_not_taken_for_absent(embedder, tmp_path, m
     files = Path(shutil.copytree(embedder, cached / "snapshots" / commit))
     (cached / "refs").mkdir()
     (cached / "refs" / "main").write_text(commit)
-    assert vet("owner/small", None).has_modules
+    assert vet("owner/small", BuildOptions())[0].modules
     for name in ("sentence_bert_config.json", "modules.json"):
         (files / name).unlink()
         with pytest.raises(BuildError, match=f"cache lacks {name}"):
-            vet("owner/small", "mean")
+            vet("owner/small", BuildOptions(pooling="mean"))
     (cached / ".no_exist" / commit).mkdir(parents=True)
     (cached / ".no_exist" / commit / "modules.json").touch()
-    assert not vet("owner/small", "mean").has_modules
+    assert not vet("owner/small", BuildOptions(pooling="mean"))[0].modules
 
 
 @pytest.mark.hub
@@ -187,7 +183,7 @@ def test_a_hub_name_gives_the_models_own_modules_and_limit(tmp_path):
             ((_, inputs),) = tokenizer.runs(tokenizer.rows([text]))
             ((found,),) = engine.run(inputs).values()
             assert np.linalg.norm(found - wanted) < 1e-4
-    assert vet("cross-encoder/ms-marco-MiniLM-L6-v2", None).is_cross_encoder
+    assert vet("cross-encoder/ms-marco-MiniLM-L6-v2", BuildOptions())[1] == "rerank"
 
 
 def test_runs_stay_within_the_limits_and_hold_each_row_once(embedder_engine):

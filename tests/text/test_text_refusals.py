@@ -13,9 +13,7 @@ from support.models.sentence import bert_tokenizer, save, save_bert
 from serrate.engine_builder import BuildError, build_engine, load_engine
 from serrate.engine_builder.cli import main
 from serrate.engine_builder.options import BuildOptions
-from serrate.engine_builder.sources.text.files import clean_copy
-from serrate.engine_builder.sources.text.model import load_model, text_config
-from serrate.engine_builder.sources.text.vetting import vet
+from serrate.engine_builder.sources.text.read import load_text_model
 from serrate.engine_builder.sources.text.weights import unloaded_weights
 
 
@@ -33,11 +31,9 @@ def drop(folder, *parts):
     save_file(kept, path, {"format": "pt"})
 
 
-def loaded(folder, pooling=None):
+def loaded(folder):
     """What would be exported. An export takes seconds."""
-    description = vet(str(folder), pooling)
-    copy = clean_copy(str(folder), description.subfolders, folder.with_name("copy"))
-    return load_model(str(folder), description, pooling, copy)
+    return load_text_model(str(folder), BuildOptions(), folder.with_name("copy"))
 
 
 def test_every_lacking_or_misshapen_weight_that_is_read_is_named(reranker, tmp_path, capfd):
@@ -55,7 +51,7 @@ def test_every_lacking_or_misshapen_weight_that_is_read_is_named(reranker, tmp_p
 
 def test_a_tied_weight_is_lacking_only_if_no_copy_is_there(embedder, tmp_path):
     model = copied(embedder, tmp_path)
-    assert not unloaded_weights(loaded(model)[0].model)
+    assert not unloaded_weights(loaded(model).network)
     drop(model, "shared", "embed_tokens")
     with pytest.raises(BuildError, match=r"embed_tokens.weight \[96, 32\]"):
         build_engine(model)
@@ -151,9 +147,9 @@ def test_a_model_of_another_task_is_told_so(tmp_path, config, words, pooling):
 
 
 def test_a_text_model_with_another_head_is_told_both_ways_on(tmp_path):
-    config = {"model_type": "bert", "architectures": ["BertForTokenClassification"]}
+    config = {"model_type": "bert", "architectures": ["BertForQuestionAnswering"]}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    with pytest.raises(BuildError, match=r"another task.*export it to ONNX.*give --pooling"):
+    with pytest.raises(BuildError, match=r"give --pooling.*another task.*export it to ONNX"):
         build_engine(tmp_path)
 
 
@@ -183,9 +179,9 @@ def test_configs_as_other_tools_save_them(
         path.write_text(text, encoding, newline="\r\n")
     (model / "notes.json").write_text("not JSON, and not read")
     found, texts = loaded(model), ["the quick fox", "駅 " * 50]
-    torch.testing.assert_close(found.encode(texts), sentence_transformer.encode(texts))
-    configs = (text_config("m", each, BuildOptions()) for each in (found, sentence_transformer))
-    assert len(set(map(repr, configs))) == 1
+    torch.testing.assert_close(found.loaded.encode(texts), sentence_transformer.encode(texts))
+    clean = load_text_model(str(embedder), BuildOptions(), tmp_path / "clean")
+    assert repr(found.config) == repr(clean.config)
 
 
 def test_a_vocabulary_with_a_byte_order_mark_keeps_its_first_token(reranker, tmp_path):

@@ -7,8 +7,8 @@ from typing import Any, get_args
 from ...errors import BuildError
 
 _REMEDY = (
-    "Serrate builds only text embedding models and rerankers from a folder or a hub name, so "
-    "export this one to ONNX and build that file"
+    "Serrate builds only text models from a folder or a hub name, so export this one to ONNX and "
+    "build that file"
 )
 
 

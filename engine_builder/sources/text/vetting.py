@@ -2,38 +2,34 @@
 
 import math
 import os
-import re
-from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from ...errors import BuildError, first_line
-from ...options import POOLINGS
+from ...options import BuildOptions
 from ..names import refuse_onnx_folder
 from .architecture import is_native, refuse_other_task
 from .files import read_json
+from .tasks import Description, choose_task
 
-MODULES = ("Transformer", "Pooling", "Dense", "Normalize", "LayerNorm", "Dropout")
+# The modules that may follow the Transformer, in each kind of sentence-transformers' model.
+_EMBEDDING = ("Pooling", "Dense", "Normalize", "LayerNorm", "Dropout")
+_MODULES = {
+    "SentenceTransformer": _EMBEDDING,
+    "CrossEncoder": (*_EMBEDDING, "LogitScore"),
+    "SparseEncoder": ("SpladePooling",),
+}
 _WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
 _NO_CODE = "Serrate never runs a model's own code; export the model to ONNX and build that file"
 
 
-@dataclass(frozen=True)
-class Description:
-    is_cross_encoder: bool
-    has_modules: bool
-    # Where each module's files are, the Transformer's first.
-    subfolders: tuple[str, ...] = ("",)
-    # The files whose `auto_map` is ignored.
-    ignored_code: tuple[str, ...] = ()
-    # The class of each module in modules.json.
-    modules: tuple[str, ...] = ()
+def vet(model: str, options: BuildOptions) -> tuple[Description, str]:
+    """sentence-transformers imports the classes that these files name, so they are judged first.
 
-
-def vet(model: str, pooling: str | None, ignore_auto_map: bool = False) -> Description:
-    """sentence-transformers imports the classes that these files name, so they are judged first."""
+    Returns the task too. With `--tokenizer`, `model` is that, and needs no weights and no config.
+    """
     try:
-        return _vet(model, pooling, ignore_auto_map)
+        return _vet(model, options)
     except (AttributeError, KeyError, TypeError) as error:
         raise BuildError(
             f"modules.json or a config of {model!r} is damaged ({type(error).__name__}: "
@@ -41,9 +37,16 @@ def vet(model: str, pooling: str | None, ignore_auto_map: bool = False) -> Descr
         ) from None
 
 
-def _vet(model: str, pooling: str | None, ignore_auto_map: bool) -> Description:
+def _vet(model: str, options: BuildOptions) -> tuple[Description, str]:
     modules = read_json(model, "modules.json") or []
-    names = [_vet_module(model, module) for module in modules]
+    own = (read_json(model, "config_sentence_transformers.json") if modules else None) or {}
+    kind = own.get("model_type", "SentenceTransformer") if modules else None
+    if kind is not None and kind not in _MODULES:
+        raise BuildError(
+            f"{model!r} is a {kind!r} but must be one of {', '.join(_MODULES)}; export it to "
+            "ONNX and build that file"
+        )
+    names = [_vet_module(model, module, str(kind)) for module in modules]
     if names and (names[0] != "Transformer" or "Transformer" in names[1:]):
         raise BuildError(
             f"{model!r} has the modules {', '.join(names)} but needs one Transformer, as the "
@@ -51,36 +54,28 @@ def _vet(model: str, pooling: str | None, ignore_auto_map: bool) -> Description:
         )
     subfolders = tuple(module["path"] for module in modules) or ("",)
     config = read_json(model, "config.json", subfolders[0])
-    if config is None:
+    has_weights = options.tokenizer is None
+    if config is None and has_weights:
         raise BuildError(
             f"{model!r} has no config.json, or does not exist; give an ONNX file, a model's "
             "folder, or a hub name such as sentence-transformers/all-mpnet-base-v2"
         )
-    if os.path.isdir(model) and not any(any(Path(model).rglob(name)) for name in _WEIGHTS):
+    is_folder = has_weights and os.path.isdir(model)
+    if is_folder and not any(any(Path(model).rglob(name)) for name in _WEIGHTS):
         refuse_onnx_folder(model)
-    coded = _vet_auto_map(model, config, subfolders[0], ignore_auto_map)
+    config = config or {}
+    coded = _vet_auto_map(model, config if has_weights else None, subfolders[0], options)
     _vet_limit(model, "tokenizer_config.json", subfolders[0], "model_max_length")
     if modules:
         # The library would pass over this file if it could not get it.
         _vet_limit(model, "sentence_bert_config.json", subfolders[0], "max_seq_length")
-    own = (read_json(model, "config_sentence_transformers.json") if modules else None) or {}
-    kind = own.get("model_type", "SentenceTransformer")
-    if kind not in ("SentenceTransformer", "CrossEncoder"):
-        raise BuildError(
-            f"{model!r} is a {kind!r} but must be a SentenceTransformer or a CrossEncoder; "
-            "export it to ONNX and build that file"
-        )
-    architectures = config.get("architectures") or []
-    classifies = any(name.endswith("ForSequenceClassification") for name in architectures)
-    crosses = kind == "CrossEncoder" or (classifies and not modules and pooling is None)
-    refuse_other_task(model, config, pools=not crosses)
-    if crosses:
-        _vet_score(model, config, own)
-    if pooling is not None and (crosses or "Pooling" in names):
-        raise BuildError(f"--pooling is {pooling!r} but {model!r} has its own; leave the flag out")
-    if pooling is None and not crosses and "Pooling" not in names:
-        raise _no_pooling_error(model, architectures)
-    return Description(crosses, bool(modules), subfolders, coded, tuple(names))
+    description = Description(model, config, own, kind, tuple(names), subfolders, coded)
+    if has_weights:
+        wanted = description.own_task if options.task == "auto" else options.task
+        refuse_other_task(model, config, pools=wanted in ("embed", None))
+    if (task := choose_task(description, options)) == "rerank":
+        _vet_score(description)
+    return description, task
 
 
 def _vet_limit(model: str, file: str, subfolder: str, key: str) -> None:
@@ -91,58 +86,52 @@ def _vet_limit(model: str, file: str, subfolder: str, key: str) -> None:
         )
 
 
-def _no_pooling_error(model: str, architectures: list[str]) -> BuildError:
-    flag = f"give --pooling with one of {', '.join(POOLINGS)}"
-    if head := next((name for name in architectures if re.search("For[A-Z]|Head", name)), None):
-        return BuildError(
-            f"{model!r} is a {head}, a model for another task than embedding or reranking; for "
-            "that task, export it to ONNX and build that file, or for embeddings from the layers "
-            f"below its head, {flag}"
-        )
-    return BuildError(
-        f"{model!r} does not say how its tokens become one embedding; {flag}, as its model "
-        "card says"
-    )
-
-
 def _vet_auto_map(
-    model: str, config: dict[str, Any], subfolder: str, ignore: bool
+    model: str, config: dict[str, Any] | None, subfolder: str, options: BuildOptions
 ) -> tuple[str, ...]:
-    """The files that name code. That code may differ from transformers' class of the same name."""
+    """The files that name code. That code may differ from transformers' class of the same name.
+
+    `config` is None where only the tokenizer is loaded.
+    """
     tokenizer = read_json(model, "tokenizer_config.json", subfolder) or {}
-    files = {"config.json": config, "tokenizer_config.json": tokenizer}
+    files = {"config.json": config or {}, "tokenizer_config.json": tokenizer}
     coded = tuple(name for name, content in files.items() if content.get("auto_map"))
     if not coded:
         return ()
     found = f"{model!r} names code of its own in the 'auto_map' of {' and '.join(coded)}"
-    if not is_native(config):
+    if config is not None and not is_native(config):
         raise BuildError(
             f"{found}, and transformers has no native {config.get('model_type')!r}. {_NO_CODE}"
         )
-    if not ignore:
-        # The flag cannot help a model of another task.
-        refuse_other_task(model, config, pools=False)
+    if not options.ignore_auto_map:
+        if config is not None:
+            # The flag cannot help a model of another task.
+            refuse_other_task(model, config, pools=False)
+        native = "tokenizer" if config is None else repr(config["model_type"])
         raise BuildError(
             f"{found}, which Serrate never runs; give --ignore-auto-map to build transformers' "
-            f"native {config['model_type']!r}, which may differ from that code, or export the "
-            "model to ONNX and build that file"
+            f"native {native}, which may differ from that code, or export the model to ONNX and "
+            "build that file"
         )
     return coded
 
 
-def _vet_module(model: str, module: dict[str, Any]) -> str:
+def _vet_module(model: str, module: dict[str, Any], model_kind: str) -> str:
     kind, path = module["type"], PurePosixPath(module["path"])
-    name = kind.rpartition(".")[2]
-    if not kind.startswith("sentence_transformers.") or name not in MODULES:
+    name, known = kind.rpartition(".")[2], ("Transformer", *_MODULES[model_kind])
+    # Older sparse encoders have this name for theirs.
+    name = "Transformer" if name == "MLMTransformer" else name
+    if not kind.startswith("sentence_transformers.") or name not in known:
         raise BuildError(
-            f"{model!r} has the module {kind!r} but the known ones are sentence-transformers' "
-            f"{', '.join(MODULES)}; export the model to ONNX and build that file"
+            f"{model!r} has the module {kind!r} but those of a {model_kind} are "
+            f"sentence-transformers' {', '.join(known)}; export the model to ONNX and build that "
+            "file"
         )
     if path.is_absolute() or ".." in path.parts:
         raise BuildError(
             f"{model!r} has a module at {module['path']!r}, outside its folder; move it inside"
         )
-    if name in ("Pooling", "Dense", "LayerNorm"):
+    if name in ("Pooling", "Dense", "LayerNorm", "LogitScore", "SpladePooling"):
         _vet_module_files(model, name, str(path))
     if name == "Dense":
         activation = (read_json(model, "config.json", str(path)) or {}).get("activation_function")
@@ -156,7 +145,7 @@ def _vet_module_files(model: str, name: str, subfolder: str) -> None:
     lacking = None
     if read_json(model, "config.json", subfolder) is None:
         lacking = "config.json"
-    elif name != "Pooling" and os.path.isdir(model):
+    elif name in ("Dense", "LayerNorm") and os.path.isdir(model):
         folder = Path(model, subfolder)
         lacking = None if any(any(folder.glob(each)) for each in _WEIGHTS) else "model.safetensors"
     if lacking:
@@ -166,16 +155,12 @@ def _vet_module_files(model: str, name: str, subfolder: str) -> None:
         )
 
 
-def _vet_score(model: str, config: dict[str, Any], own: dict[str, Any]) -> None:
-    for activation in (
-        own.get("activation_fn"),
-        config.get("sentence_transformers", {}).get("activation_fn"),
-        config.get("sbert_ce_default_activation_function"),
-    ):
-        if activation is not None and not (
+def _vet_score(description: Description) -> None:
+    for activation in description.activations:
+        if not (
             activation.startswith("torch.nn.") and activation.endswith((".Identity", ".Sigmoid"))
         ):
             raise BuildError(
-                f"{model!r} scores with {activation!r} but must use torch.nn.Identity or "
-                "torch.nn.Sigmoid; change that in its config"
+                f"{description.name!r} scores with {activation!r} but must use torch.nn.Identity "
+                "or torch.nn.Sigmoid; change that in its config"
             )
