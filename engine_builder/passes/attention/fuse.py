@@ -39,6 +39,7 @@ from .variant import AttentionVariant, Mask
 
 _PACKAGED = ("Attention", "MultiHeadAttention", "GroupQueryAttention")
 _PACKAGED_REASON = "it is one node of a kind that is left whole; export it as plain operators"
+_ONE_QUERY = "it has a single query, so its cost grows only with the length"
 _SLOW = (
     "attention: warning: the engine is slow on long or padded inputs, as declined layers compute "
     "every pair of positions, padding included"
@@ -69,7 +70,7 @@ class Fusion:
         for reason, count in Counter(reason for _, reason in self.declined).items():
             first = next(name for name, why in self.declined if why == reason)
             notes.append(f"attention: declined {count} of {total}, from {first!r}: {reason}")
-        return notes + [_SLOW] * bool(self.declined)
+        return notes + [_SLOW] * any(reason != _ONE_QUERY for _, reason in self.declined)
 
 
 def fuse_attention(
@@ -95,12 +96,17 @@ def fuse_attention(
 def _match_layers(graph: Graph, limits: Limits) -> tuple[list[_Match], list[tuple[str, str]]]:
     editor, reader = Editor(graph), TermReader(graph, limits)
     products, matches, declined = ProductReader(reader), [], []
+    softmaxes = [n for n in graph.nodes if n.op == "Softmax" and comes_from_matmul(n.inputs[0])]
+    # Fusing a decoder's one step would gain nothing, and keep the encoder from being packed.
+    has_sequences = not all(map(_has_one_query, softmaxes))
     for softmax in graph.nodes:
         if softmax.op in _PACKAGED:
             declined.append((softmax.name, _PACKAGED_REASON))
         if softmax.op != "Softmax" or not comes_from_matmul(softmax.inputs[0]):
             continue
         try:
+            if has_sequences and _has_one_query(softmax):
+                raise Declined(_ONE_QUERY)
             scores, mix = match_scores(softmax, graph.opset), match_mix(softmax)
             product = products.read(scores, mix, editor)
             variant = replace(
@@ -112,6 +118,10 @@ def _match_layers(graph: Graph, limits: Limits) -> tuple[list[_Match], list[tupl
         except Declined as reason:
             declined.append((softmax.name, str(reason)))
     return matches, declined
+
+
+def _has_one_query(softmax: Node) -> bool:
+    return list(softmax.inputs[0].shape or ())[-2:-1] == [1]
 
 
 def _fuse(graph: Graph, matches: Sequence[_Match]) -> Fusion:
