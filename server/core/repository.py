@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...engine_builder.errors import SerrateError, first_line
+from ...engine_builder.format.tasks import TASKS
 from .errors import DeviceLostError, NotFoundError, NotReadyError, RequestError, ServeError, quoted
 from .memory import MemoryBudget
 from .metadata import MODEL_VERSION
@@ -21,8 +22,6 @@ if TYPE_CHECKING:
     from .service import ModelService
 
 logger = logging.getLogger("serrate")
-
-TEXT_TASKS = {"embed": "an embedding model", "rerank": "a cross-encoder"}
 
 
 class Repository:
@@ -95,20 +94,24 @@ class Repository:
         return [name for name, text in texts.items() if text and text.task in tasks]
 
     def choose_text_model(self, asked: str | None, *tasks: str) -> str:
-        names, kind = self.text_models(*tasks), " or ".join(TEXT_TASKS[task] for task in tasks)
+        names = self.text_models(*tasks)
+        # A hub name, OWNER/NAME, selects the engine that was built from it.
+        name = names[0] if asked is None and len(names) == 1 else (asked or "").rpartition("/")[2]
+        if name in names:
+            return name
+        nouns = [TASKS[task].noun for task in tasks]
+        kind = "a text model" if len(tasks) == len(TASKS) else " or ".join(nouns)
         if not names:
+            texts = {name: self.service(name).config.text for name in self.folders}
+            served = [f"{name!r} answers {text.route}" for name, text in texts.items() if text]
             raise NotFoundError(
-                f"none of this server's models is {kind} with a tokenizer; build one from a hub "
-                "name or a model's folder"
+                f"none of this server's models is {kind}; "
+                + (", ".join(served) or "build one from a hub name, a folder or with --tokenizer")
             )
         choices = f"choose from {', '.join(map(repr, names))}"
-        if asked is None and len(names) > 1:
+        if asked is None:
             raise RequestError(f"the body has no 'model' but this server has several; {choices}")
-        # A hub name, OWNER/NAME, selects the engine that was built from it.
-        name = names[0] if asked is None else asked.rpartition("/")[2]
-        if name not in names:
-            raise NotFoundError(f"{quoted(asked)} is not {kind} of this server; {choices}")
-        return name
+        raise NotFoundError(f"{quoted(asked)} is not {kind} of this server; {choices}")
 
     def index(self) -> list[dict[str, Any]]:
         states = {name: "READY" if name in self.loaded else "LOADING" for name in self.folders}
