@@ -67,7 +67,11 @@ async def find_entities(
         windows.extend(made)
         return [window.row for each in made for window in each]
 
-    logits = iter(await task.run_each(await task.in_chunks(texts, len, rows), np.copy))
+    # Windows that overlap hold each token this many times.
+    repeats = task.text.max_length // max(task.text.max_length - (stride or 0), 1)
+    most = task.tokenizer.max_characters
+    all_rows = await task.in_chunks(texts, lambda text: min(len(text), most) * repeats, rows)
+    logits = iter(await task.run_each(all_rows, np.copy))
     found, ignored = [], frozenset(ignored)
     for text, own in zip(texts, windows, strict=True):
         entities = []

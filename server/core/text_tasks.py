@@ -70,14 +70,16 @@ class TextTask:
         """The items are all lists of ids, or all texts. Each text is paired with any `query`."""
         if not isinstance(items[0], str):
             return await self._rows_of_ids(items)
+        most = self.tokenizer.max_characters
         if self.truncate:
             # The tokenizer reads no further, but would first copy the whole text.
-            most, side = self.tokenizer.max_characters, self.cut.side or self.text.cut_side
+            side = self.cut.side or self.text.cut_side
             kept = slice(most) if side == "right" else slice(-most, None)
             items, query = [text[kept] for text in items], query and query[kept]
         # A template repeats the query in each row.
-        size = len if query is None else lambda text: len(text) + len(query)
-        return await self.in_chunks(items, size, partial(self.rows_now, query=query))
+        repeated = min(len(query or ""), most)
+        tokenize = partial(self.rows_now, query=query)
+        return await self.in_chunks(items, lambda text: len(text) + repeated, tokenize)
 
     def rows_now(self, texts: list[str], start: int, query: str | None = None) -> list[Row]:
         """It blocks, so it is for `in_chunks`."""

@@ -144,8 +144,8 @@ class OnnxModel(TextModel):
 
     def _choose_output(self, examples: dict[str, Tensor]) -> str:
         origin, task = self.origin, self.origin.task
-        pools = origin.options.pooling is not None or "Pooling" in origin.files.modules
-        per_token = TASKS[task].per_token or pools or task == "sparse" or bool(self._ids)
+        pools = task == "embed" and (origin.options.pooling or "Pooling" in origin.files.modules)
+        per_token = bool(TASKS[task].per_token or pools or task == "sparse" or self._ids)
         # Where the tokenizer's files give the head, the file may have applied it already.
         may_be_whole = not per_token or (
             task in ("embed", "sparse") and origin.options.pooling is None
@@ -180,8 +180,10 @@ class OnnxModel(TextModel):
     def _text_config(self) -> Any:
         origin, files, width = self.origin, self.origin.files, self._example.shape[-1]
         settings = read_json(origin.name, "sentence_bert_config.json", files.subfolders[0]) or {}
-        prompts = {key: text or "" for key, text in (files.own.get("prompts") or {}).items()}
-        fields = {"prompts": prompts, "default_prompt": files.own.get("default_prompt_name")}
+        # The tokenizer may be that of a model for another task, whose prompts do not apply.
+        own = files.own if files.own_task == origin.task.removeprefix("token-") else {}
+        prompts = {key: text or "" for key, text in (own.get("prompts") or {}).items()}
+        fields = {"prompts": prompts, "default_prompt": own.get("default_prompt_name")}
         if origin.options.template is not None:
             fields = template_fields(origin, self.tokenizer)
         else:
