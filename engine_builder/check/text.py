@@ -3,6 +3,7 @@
 The usual check starts at the ONNX file, so it cannot see a fault of the tokenizer or the export.
 """
 
+from itertools import product, zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -30,17 +31,15 @@ def check_text(model: "TextModel", folder: Path, config: EngineConfig, answers: 
     text, task = tokenizer.text, TASKS[model.config.task]
     query = _QUERY if text.task == "rerank" else None
     prompt = text.default_prompt or next((k for k, v in text.prompts.items() if v), "")
-    texts, cuts = list(_TEXTS), model.origin.options.template is None
-    if text.templates:
-        query, texts = _that_fit(tokenizer, prompt)
-    long = ["a b " * text.max_length] * cuts
-    rows = tokenizer.rows(texts, query, prompt or None, truncate=True)
-    for each in [*texts, *long]:
-        # Each prompt has a template of its own, and a classifier may get pairs.
-        for other in {prompt, *filter(None, text.templates)}:
-            for first in {query, _QUERY if text.task == "classify" else query}:
-                (row,) = tokenizer.rows([each], first, other or None, truncate=True)
-                _compare_tokens(model, row, each, first, other)
+    query, texts = _that_fit(tokenizer, prompt) if text.templates else (query, list(_TEXTS))
+    # No library cuts the text of --template.
+    long = ["a b " * text.max_length] * (model.origin.options.template is None)
+    # Each prompt has a template of its own, and a classifier may get pairs.
+    prompts = sorted({prompt, *filter(None, text.templates)})
+    queries = [None, _QUERY] if text.task == "classify" else [query]
+    for each, first, named in product([*texts, *long], queries, prompts):
+        (row,) = tokenizer.rows([each], first, named or None, truncate=True)
+        _compare_tokens(model, row, each, first, named)
     for each in texts:
         if difference := model.misreading(tokenizer, each):
             raise CheckError(
@@ -51,7 +50,7 @@ def check_text(model: "TextModel", folder: Path, config: EngineConfig, answers: 
         return f"text check: the tokens are those of {model.library}"
     # One at a time, so that the library's own padding plays no part.
     expected = np.concatenate([model.answer(each, query, prompt).ravel() for each in texts])
-    by_index = {}
+    rows, by_index = tokenizer.rows(texts, query, prompt or None, truncate=True), {}
     with load_engine(folder) as engine:
         for indices, arrays in tokenizer.runs(rows):
             for index, output in zip(indices, engine.run(arrays)[task.output], strict=True):
@@ -92,9 +91,11 @@ def _compare_tokens(
     types = np.zeros_like(row.ids) if row.types is None else row.types
     for key, ours in ((IDS, row.ids), (TYPES, types)):
         if key in features and not np.array_equal(theirs := features[key][0][real].numpy(), ours):
+            pairs = enumerate(zip_longest(theirs, ours))
+            at = next(index for index, (one, other) in pairs if one != other)
             raise CheckError(
                 f"{model.origin.name!r} prepares text in a way that its stored tokenizer does not, "
-                f"such as a chat template that changes a text: its {key} begin "
-                f"{theirs[:12].tolist()}, not {ours[:12].tolist()}; for a reranker give "
-                "--template, or export the model to ONNX and build that file"
+                f"such as a chat template that changes a text: from token {at} its {key} are "
+                f"{theirs[at : at + 8].tolist()}, not {ours[at : at + 8].tolist()}; for a reranker "
+                "give --template, or export the model to ONNX and build that file"
             )

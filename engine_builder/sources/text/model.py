@@ -169,7 +169,6 @@ class TextModel(ABC):
         prompt, how = self.config.prompts.get(prompt_name, ""), {"return_tensors": "pt"}
         limit = self.config.max_length
         if query is not None and (template := self.config.templates.get(prompt_name)):
-            # No library cuts the text of --template, so only rows that fit can be compared.
             return self.tokenizer(fill(template, query, text), **how)
         texts = [[prompt + text]] if query is None else [[prompt + query], [text]]
         return self.tokenizer(*texts, truncation=True, max_length=limit, **how)
