@@ -81,7 +81,7 @@ def splade_pool(logits: Tensor, mask: Tensor, settings: Any) -> Tensor:
 
 def splade(model: Any, logits_of: Callable[[], Tensor], mask: Tensor, settings: Any) -> Tensor:
     """Pools the vocabulary in steps, so that no tensor is [batch, length, vocabulary]."""
-    seen: list[Tensor] = []
+    seen: list[Any] = []
     head = model.get_output_embeddings()
     if not isinstance(head, torch.nn.Linear):
         return splade_pool(logits_of(), mask, settings)

@@ -16,7 +16,7 @@ from ...errors import BuildError, first_line
 from ...format.markers import IDS, MASK, TYPES
 from ...format.tasks import TASKS
 from ...options import BuildOptions
-from ..onnx_file import opset_of, raised, read_source
+from ..onnx_file import OLDEST_OPSET, opset_of, raised, read_source
 from ..torchscript.module import is_torch_file
 from . import heads
 from .classifier import label_fields
@@ -61,7 +61,9 @@ class OnnxModel(TextModel):
 
     def write(self, path: Path) -> None:
         model = raised(onnx.load(self._file))
-        head = onnx.compose.add_prefix(self._head_graph(opset_of(model), path), _OURS).graph
+        head = onnx.compose.add_prefix(
+            self._head_graph(opset_of(model) or OLDEST_OPSET, path), _OURS
+        ).graph
         graph, result = model.graph, TASKS[self.config.task].output
         # The file may itself have a tensor of the result's name.
         _rename(graph, result, own := f"{_OURS}the file's {result}")
