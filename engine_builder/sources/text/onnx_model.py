@@ -61,9 +61,7 @@ class OnnxModel(TextModel):
 
     def write(self, path: Path) -> None:
         model = raised(onnx.load(self._file))
-        head = onnx.compose.add_prefix(
-            self._head_graph(opset_of(model) or OLDEST_OPSET, path), _OURS
-        ).graph
+        head = self._head_graph(opset_of(model) or OLDEST_OPSET, path)
         graph, result = model.graph, TASKS[self.config.task].output
         # The file may itself have a tensor of the result's name.
         _rename(graph, result, own := f"{_OURS}the file's {result}")
@@ -89,12 +87,10 @@ class OnnxModel(TextModel):
 
     def max_seq_len(self, options: BuildOptions) -> int | None:
         """The graph knows its position table better than the tokenizer, so only a flag insists."""
-        stated, positions = (
-            self.config.max_length,
-            self.origin.files.config.get("max_position_embeddings"),
-        )
+        stated = self.config.max_length
+        positions = self.origin.files.config.get("max_position_embeddings") or 0
         # RoBERTa's table has two rows more than it has positions.
-        return options.max_seq_len or (stated if stated + 2 <= (positions or 0) else None)
+        return options.max_seq_len or (stated if stated + 2 <= positions else None)
 
     def _head(self, features: heads.Features) -> Tensor:
         values, mask = features["values"].float(), features[MASK]
@@ -111,7 +107,7 @@ class OnnxModel(TextModel):
         width = self.origin.files.own.get("truncate_dim") if self.origin.task == "embed" else None
         return values if width is None else values[:, : int(width)]
 
-    def _head_graph(self, opset: int, path: Path) -> onnx.ModelProto:
+    def _head_graph(self, opset: int, path: Path) -> onnx.GraphProto:
         names, dynamo = ["values", MASK], opset > _LAST_TRACED_OPSET
         mask = torch.from_numpy(np.ones((2, 3), self._dtypes[MASK]))
         axes = [
@@ -136,7 +132,7 @@ class OnnxModel(TextModel):
         head = onnx.load(path)
         # Its sizes have the head's names, not the file's.
         head.graph.output[0].type.tensor_type.ClearField("shape")
-        return head
+        return onnx.compose.add_prefix(head, _OURS).graph
 
     def _run(self, inputs: Any) -> dict[str, Tensor]:
         zeros = torch.zeros_like(inputs[IDS])
