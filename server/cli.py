@@ -5,18 +5,20 @@ import math
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import fields
 from pathlib import Path
 
-from ..engine_builder.errors import SerrateError
+from ..engine_builder.errors import EngineError, SerrateError
 from ..engine_builder.telemetry import turn_off_telemetry
 from .core.errors import ServeError
-from .core.process_setup import set_up_logging
+from .core.process_setup import default_workers, set_up_logging, wants_gpu
 from .core.settings import Settings
+from .core.tracing import require_exporter
 
 _KEY_VARIABLE = "SERRATE_API_KEY"
-_MAX_THREADS = 1024
+_MAX_THREADS, _MAX_WORKERS = 1024, 256
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -25,20 +27,39 @@ def main(argv: Sequence[str] | None = None) -> int:
     settings = _settings(options)
     set_up_logging(settings)
     try:
-        folders = _folders_by_name(options.engines)
-
-        from .core.repository import Repository
-        from .http.app import create_app
-        from .http.process import listen, serve
-
-        repository = Repository(folders, settings)
-        serve(create_app(repository), repository, listen(options.host, options.port))
+        _serve(options, settings)
     except SerrateError as error:
         print(f"serve-engine: error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
     return 0
+
+
+def _serve(options: argparse.Namespace, settings: Settings) -> None:
+    from .hub import CachedEngine, needs_building
+
+    if settings.otlp_endpoint is not None:
+        require_exporter()
+    models = filter(needs_building, options.engines)
+    cached = {model: CachedEngine(model, settings.device) for model in models}
+    folders = _folders_by_name(options.engines, {m: e.folder for m, e in cached.items()})
+    on_gpu = any(engine.gpu for engine in cached.values())
+    for folder in folders.values():
+        # The load names the model whose config cannot be read. One from the hub may have none yet.
+        with suppress(EngineError):
+            on_gpu = on_gpu or wants_gpu([folder], settings)
+    workers = options.workers or default_workers(on_gpu)
+
+    from .core.sockets import listen_together
+    from .grpc.port import reserve_port
+    from .process import serve
+
+    listeners = listen_together(options.host, options.port, workers)
+    port = options.grpc_port
+    with nullcontext() if port is None else reserve_port(options.host, port) as held:
+        builds = [engine.build_if_missing for engine in cached.values()]
+        serve(folders, settings, listeners, held and held.getsockname()[:2], builds)
 
 
 def setup_from_flags(argv: Sequence[str]) -> tuple[dict[str, Path], Settings]:
@@ -49,7 +70,7 @@ def setup_from_flags(argv: Sequence[str]) -> tuple[dict[str, Path], Settings]:
         options = parser.parse_args(_with_hyphens(argv))
     except argparse.ArgumentError as error:
         raise ServeError(str(error)) from None
-    return _folders_by_name(options.engines), _settings(options)
+    return _folders_by_name(options.engines, {}), _settings(options)
 
 
 def _with_hyphens(argv: Sequence[str]) -> list[str]:
@@ -74,10 +95,17 @@ def _parser() -> argparse.ArgumentParser:
         "engines",
         nargs="+",
         metavar="ENGINE",
-        help="a folder written by build-engine; NAME.engine is served as the model NAME",
+        help="a folder written by build-engine, or a text model's hub name or folder, which is "
+        "built into the cache; NAME.engine and OWNER/NAME are served as the model NAME",
     )
     add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     add("--port", type=_port, default=8000, help="0 takes a free port (default: %(default)s)")
+    add(
+        "--grpc-port",
+        type=_port,
+        metavar="PORT",
+        help="also serve gRPC on this port; 0 takes a free port (default: no gRPC)",
+    )
     add(
         "--device",
         type=str.lower,
@@ -149,6 +177,19 @@ def _parser() -> argparse.ArgumentParser:
         "or the cores that this process may use)",
     )
     add(
+        "--workers",
+        type=_workers,
+        metavar="N",
+        help="front-end processes, which parse, tokenize and encode for the one that runs the "
+        "engines; with 1, that one does it all (default: from the cores and the device)",
+    )
+    add(
+        "--otlp-endpoint",
+        type=_url,
+        metavar="URL",
+        help="send OpenTelemetry traces to this collector over HTTP, as in http://localhost:4318",
+    )
+    add(
         "--log-level",
         type=str.lower,
         choices=("debug", "info", "warning", "error"),
@@ -201,6 +242,19 @@ def _threads(text: str) -> int:
     return int(text)
 
 
+def _workers(text: str) -> int:
+    most = _MAX_WORKERS if sys.platform == "linux" else 1
+    if _count(text) > most:
+        raise argparse.ArgumentTypeError(f"{text!r} is too many; this system takes at most {most}")
+    return int(text)
+
+
+def _url(text: str) -> str:
+    if not re.fullmatch(r"https?://[!-~]+", text, re.IGNORECASE):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a URL; write http://HOST:4318")
+    return text
+
+
 def _byte_count(text: str) -> int:
     match = re.fullmatch(r"([1-9]\d{0,17})(?:([KMG])(?:iB)?)?", text, re.IGNORECASE)
     if match is None:
@@ -209,13 +263,16 @@ def _byte_count(text: str) -> int:
     return min(int(match[1]) * 1024 ** "BKMG".index((match[2] or "B").upper()), sys.maxsize - 1)
 
 
-def _folders_by_name(paths: Sequence[str]) -> dict[str, Path]:
+def _folders_by_name(paths: Sequence[str], cached: Mapping[str, Path]) -> dict[str, Path]:
+    """`cached` has the folder for each path that names a model, which may not be built yet."""
     folders: dict[str, Path] = {}
     for path in paths:
         # Links are not resolved, because a symbolic link gives its own name to the model.
         folder = Path(os.path.abspath(path))
         name = folder.name.removesuffix(".engine")
-        if not os.path.isfile(folder / "config.json"):
+        if path in cached:
+            folder = cached[path]
+        elif not os.path.isfile(folder / "config.json"):
             problem = "is not an engine folder" if os.path.exists(folder) else "does not exist"
             raise ServeError(f"{path!r} {problem}; give a folder that build-engine wrote")
         if name in ("", ".", "..") or not name.isprintable():

@@ -10,6 +10,7 @@ import numpy as np
 from ...engine_builder.batching.tokenizer import Cut, Row, TextTokenizer, Tokens
 from ...engine_builder.errors import EngineError
 from ...engine_builder.format.tasks import TASKS
+from . import tracing
 from .errors import RequestError, quoted
 from .memory import Reservation
 from .offload import offload_if_slow
@@ -92,18 +93,19 @@ class TextTask:
         tokenize: Callable[[list[_Item], int], list[Row]],
     ) -> list[Row]:
         """`tokenize` takes some of the items, and the index of the first."""
-        # A row costs about as much as 16 characters.
-        if sum(map(characters, items)) + 16 * len(items) <= _INLINE_CHARACTERS:
-            return self._counted(tokenize(items, 0))
-        rows = []
-        for start in range(0, len(items), _CHUNK_TEXTS):
-            chunk = items[start : start + _CHUNK_TEXTS]
-            # A prompt or a template copies a text, whose characters take up to 4 bytes.
-            self.memory.add(copied := 4 * sum(map(characters, chunk)))
-            found = await asyncio.to_thread(tokenize, chunk, start)
-            self.memory.add(-copied)
-            rows += self._counted(found)
-        return rows
+        with tracing.span("tokenize"):
+            # A row costs about as much as 16 characters.
+            if sum(map(characters, items)) + 16 * len(items) <= _INLINE_CHARACTERS:
+                return self._counted(tokenize(items, 0))
+            rows = []
+            for start in range(0, len(items), _CHUNK_TEXTS):
+                chunk = items[start : start + _CHUNK_TEXTS]
+                # A prompt or a template copies a text, whose characters take up to 4 bytes.
+                self.memory.add(copied := 4 * sum(map(characters, chunk)))
+                found = await asyncio.to_thread(tokenize, chunk, start)
+                self.memory.add(-copied)
+                rows += self._counted(found)
+            return rows
 
     async def run(self, rows: list[Row]) -> np.ndarray:
         """[rows, width], for a task whose output has no axis of tokens."""

@@ -6,23 +6,20 @@ from typing import Any
 import numpy as np
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import PlainTextResponse
-from prometheus_client.exposition import choose_encoder
 from starlette.types import Receive, Scope
 
 from ..core import metadata
 from ..core.admission import Admission
-from ..core.errors import RequestError, quoted
+from ..core.infer_request import refuse_load_parameters
 from ..core.memory import FREE_BYTES, Reservation
 from ..core.offload import CODEC_COST, offload_if_slow
 from ..core.repository import Repository
-from .bodies import compress, read_body, reply_encoding
-from .connection import DISCONNECTED
+from .bodies import admitted, compress, read_body, reply_encoding
 from .direct import DirectRoutes
 from .json_body import json_object, read_json
 from .openapi import MODEL_PATHS
 from .protocol import JSON_LENGTH_HEADER, RequestDecoder, body_from_outputs, chunks_from_outputs
 from .replies import WRITE_BYTES, Chunk, Headers, LargeReply, SmallReply
-from .statuses import status_of
 
 _JSON_LENGTH = JSON_LENGTH_HEADER.lower()
 
@@ -39,7 +36,7 @@ class InferRoute:
     async def _answer(self, request: Request) -> Response:
         scope = request.scope
         self._repository.require_known(**scope["path_params"])
-        async with Admission(self._repository, scope[DISCONNECTED], status_of) as admission:
+        async with admitted(self._repository, request) as admission:
             name = scope["path_params"]["name"]
             return await self._infer(admission, name, scope, request.receive)
 
@@ -65,7 +62,9 @@ class InferRoute:
 
         if request.timeout is not None:
             admission.shorten_deadline(request.timeout)
-        outputs, non_finite = await service.infer(request.inputs, memory, request.outputs)
+        result = await service.infer(request.inputs, memory, request.outputs, request.rank)
+        outputs, non_finite = result.outputs, result.non_finite
+        del result
         admission.lift_deadline()
 
         accepted = headers.get("accept-encoding", "")
@@ -131,12 +130,12 @@ def add_management_routes(app: FastAPI, repository: Repository) -> None:
     # Routes are tried in order, so this one must come before /v2/models/NAME.
     @app.get("/v2/models/stats")
     async def all_statistics() -> dict[str, Any]:
-        return {"model_stats": [each.for_triton() for each in repository.statistics.values()]}
+        return {"model_stats": [*(await repository.triton_statistics()).values()]}
 
     @app.get("/metrics", response_class=PlainTextResponse)
     async def metrics(request: Request) -> Response:
-        encode, kind = choose_encoder(request.headers.get("accept", ""))
-        return Response(encode(repository.metrics.registry), media_type=kind)
+        page, kind = await repository.metrics_page(request.headers.get("accept", ""))
+        return Response(page, media_type=kind)
 
     _add_model_routes(app, repository)
     _add_repository_routes(app, repository)
@@ -156,7 +155,8 @@ def _add_model_routes(app: FastAPI, repository: Repository) -> None:
         return {"name": signature(request).name, "ready": True}
 
     async def model_statistics(request: Request) -> dict[str, Any]:
-        return {"model_stats": [repository.statistics[signature(request).name].for_triton()]}
+        name = signature(request).name
+        return {"model_stats": [(await repository.triton_statistics())[name]]}
 
     for suffix, endpoint in (
         ("", model_metadata),
@@ -170,7 +170,7 @@ def _add_model_routes(app: FastAPI, repository: Repository) -> None:
 
 def _add_repository_routes(app: FastAPI, repository: Repository) -> None:
     async def options(request: Request) -> dict[str, Any]:
-        async with Admission(repository, request.scope[DISCONNECTED], status_of) as admission:
+        async with admitted(repository, request) as admission:
             # These bodies are never decompressed, so only the length is passed on.
             length = {"content-length": request.headers.get("content-length", "")}
             body = await read_body(admission, request.receive, length) or b"{}"
@@ -183,10 +183,6 @@ def _add_repository_routes(app: FastAPI, repository: Repository) -> None:
 
     @app.post("/v2/repository/models/{name}/load")
     async def load_model_again(request: Request) -> dict[str, Any]:
-        if parameters := (await options(request)).get("parameters"):
-            raise RequestError(
-                f"the load has the parameters {quoted(parameters)} but takes none; "
-                "build the engine into the model's folder, then load it"
-            )
+        refuse_load_parameters((await options(request)).get("parameters"))
         await repository.reload(request.path_params["name"])
         return {}

@@ -18,10 +18,13 @@ from pathlib import Path
 import httpx
 import numpy as np
 import onnx
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 SERVE_ENGINE = shutil.which("serve-engine", path=sysconfig.get_path("scripts")) or "serve-engine"
 JSON_LENGTH = "Inference-Header-Content-Length"
+# A test's own --workers comes later, and wins.
+WORKERS = os.environ.get("SERRATE_TEST_WORKERS", "1")
 
 
 @dataclass
@@ -33,6 +36,9 @@ class Server:
 
     def wait_until_ready(self):
         assert any(line.startswith("Ready: ") for line in self.process.stdout), self.log.read_text()
+
+    def front_ends(self):
+        return psutil.Process(self.process.pid).children()
 
     def infer(self, model, document=None, **options):
         return self.http.post(f"/v2/models/{model}/infer", json=document, **options)
@@ -111,7 +117,10 @@ def serving(*arguments, wait=True, controls=None):
     held = [sys.executable, Path(__file__).with_name("held_server.py"), controls]
     program = held if controls else [SERVE_ENGINE]
     with tempfile.NamedTemporaryFile() as file:
-        command, log = [*map(str, [*program, *arguments]), "--port", "0"], Path(file.name)
+        command, log = (
+            [*map(str, [*program, f"--workers={WORKERS}", *arguments]), "--port", "0"],
+            Path(file.name),
+        )
         with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=file, text=True) as process:
             try:
                 line = process.stdout.readline()
