@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -14,10 +14,8 @@ from . import tracing
 from .errors import RequestError, quoted
 from .memory import Reservation
 from .offload import offload_if_slow
+from .service import ModelService
 from .settings import Settings
-
-if TYPE_CHECKING:
-    from .service import ModelService
 
 # A request up to this size is tokenized on the event loop, in some 6 ms at most if it is English.
 _INLINE_CHARACTERS = 16 * 1024
@@ -29,6 +27,8 @@ _CHARACTER_COST = 2048
 _TOKEN_BYTES = 5
 # A reply that lists tokens takes at least this much for each.
 _LISTED_TOKEN_BYTES = 48
+# Priorities past this, on either side, are all the same.
+_FAR_PRIORITY = 2**31
 
 _Item = TypeVar("_Item")
 
@@ -47,10 +47,11 @@ class TextTask:
     def __init__(
         self,
         model: str,
-        service: "ModelService",
+        service: ModelService,
         memory: Reservation,
         settings: Settings,
         options: TextOptions,
+        priority: int,
     ) -> None:
         assert service.tokenizer is not None
         self._service, self.tokenizer, self.memory = service, service.tokenizer, memory
@@ -60,6 +61,7 @@ class TextTask:
         if options.prompt_name is None and settings.default_prompt_name in self.text.prompts:
             self.prompt_name = settings.default_prompt_name
         self.model, self.tokens = model, 0
+        self._priority, self._has_run = max(-_FAR_PRIORITY, min(priority, _FAR_PRIORITY)), False
 
     @property
     def width(self) -> int | None:
@@ -183,7 +185,8 @@ class TextTask:
     async def _infer(self, inputs: dict[str, np.ndarray]) -> np.ndarray:
         """The caller counts what it keeps of the output."""
         held = self.memory.size
-        result = await self._service.infer(inputs, self.memory)
+        result = await self._service.infer(inputs, self.memory, None, self._priority, self._has_run)
+        self._has_run = True
         self.memory.resize(held)
         return result.outputs[TASKS[self.text.task].output]
 

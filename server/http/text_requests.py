@@ -42,6 +42,7 @@ class TextRequest(Fields):
     tasks: ClassVar[tuple[str, ...]] = tuple(TASKS)
 
     model: str | None = Field(None, description="May be left out if only one model fits.")
+    priority: Annotated[int, WHOLE] | None = Field(None, description="A lower one runs first.")
 
     def options(self) -> TextOptions:
         return TextOptions()
@@ -125,7 +126,6 @@ class RerankRequest(Reading, TextRequest):
     max_tokens_per_doc: Count | None = None
     max_chunks_per_doc: Count | None = Field(None, description="A document is never split.")
     rank_fields: _Texts | None = Field(None, description="The one field of an object to rank.")
-    priority: Annotated[int, WHOLE] | None = Field(None, description="Ignored.")
 
     @property
     def wants_chunks(self) -> bool:

@@ -55,7 +55,8 @@ async def answer(
             )
         admission.select(name)
         service = admission.acquire()
-        task = TextTask(name, service, admission.memory, repository.settings, fields.options())
+        asked = fields.options(), fields.priority or 0
+        task = TextTask(name, service, admission.memory, repository.settings, *asked)
         return await respond(fields, task, admission)
 
 

@@ -6,12 +6,12 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from http.server import BaseHTTPRequestHandler, HTTPServer
-from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
 from support.servers.serving import (
+    EMBEDDER,
     binary_outputs,
     reply_on,
     serving,
@@ -24,7 +24,6 @@ from serrate.server.core import process_setup
 from serrate.server.core.errors import ServeError
 from serrate.server.core.sockets import listen_together
 
-EMBEDDER = Path(__file__).parents[1] / "release" / "formats" / "a33959d" / "embedder"
 ONES = {"x": np.ones((1, 2), np.float32)}
 
 

@@ -10,6 +10,7 @@ import httpx
 import numpy as np
 import pytest
 from support.servers.serving import (
+    EMBEDDER,
     assert_error,
     binary_outputs,
     engine_from_text,
@@ -60,7 +61,7 @@ def small(controls, dense_engine, workers):
     """A server with small limits, on a folder that its tests may rebuild."""
     engine = shutil.copytree(dense_engine, controls / "dense.engine")
     flags = ["--max-queue-size", "3", "--max-body-size", "16K", workers]
-    with serving(engine, *flags, controls=controls) as server:
+    with serving(engine, EMBEDDER, *flags, controls=controls) as server:
         yield server
 
 
@@ -115,6 +116,33 @@ def test_requests_go_by_priority(small, controls):
     # The last to come goes first, and nothing is prepared behind a batch that can still grow.
     requests = [(x(2), {}), (x(3), {"priority": 7}), (x(4), {"priority": 1})]
     assert runs_after(small, controls, requests) == ["4.0", "3.0", "2.0"]
+
+
+def test_texts_go_by_priority(small, controls):
+    def send(text, **fields):
+        body = json.dumps({"inputs": text} | fields).encode()
+        connection = small.connect()
+        connection.sendall(
+            b"POST /embed HTTP/1.1\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body)
+        )
+        return connection
+
+    (controls / "runs").write_text("")
+    (controls / "hold").touch()
+    sent = [send("a")]
+    wait_until((controls / "runs").read_text)
+    # A run's line has an entry for each of its texts.
+    for count, priority in enumerate((2**40, None, -1), 1):
+        sent.append(send(["a"] * count, priority=priority))
+        wait_until(lambda: small.metric("waiting_requests", model="embedder") == len(sent) - 1)
+    (controls / "hold").unlink()
+    assert [reply_on(each).status_code for each in sent] == [200] * 4
+    assert [len(run.split()) for run in (controls / "runs").read_text().splitlines()] == [
+        1,
+        3,
+        2,
+        1,
+    ]
 
 
 def test_on_a_slow_engine_a_query_waits_for_one_short_run_of_bulk_requests(small, controls):

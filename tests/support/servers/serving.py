@@ -23,6 +23,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 SERVE_ENGINE = shutil.which("serve-engine", path=sysconfig.get_path("scripts")) or "serve-engine"
 JSON_LENGTH = "Inference-Header-Content-Length"
+EMBEDDER = Path(__file__).parents[2] / "release" / "formats" / "a33959d" / "embedder"
 # A test's own --workers comes later, and wins.
 WORKERS = os.environ.get("SERRATE_TEST_WORKERS", "1")
 
