@@ -24,6 +24,7 @@ from .format.cases import write_cases
 from .format.config import EngineConfig
 from .format.layout import BatchLayout
 from .format.markers import IDS
+from .generation import write_generator
 from .graph.edit import copy_graph
 from .graph.files import write_graph
 from .graph.watch import watched
@@ -63,6 +64,8 @@ def build_engine(
         plan = stack.enter_context(staged_plan(Path(chosen.plan), target)) if chosen.plan else None
         stack.enter_context(watched())
         source = read_model(model, chosen, scratch)
+        # `auto` has no timing of steps to choose TensorRT by.
+        backends = backends if source.generation is None else backends[-1:]
         plan_notes = _build_plan(source, plan) if plan else []
         with folder.staged_folder(target) as staging:
             draft, text = _write_graph(source, backends[0], staging), source.text
@@ -90,6 +93,14 @@ def _build_plan(source: Source, plan: StagedPlan) -> list[str]:
 def _write_graph(source: Source, backend: Backend, staging: Path) -> Draft:
     """Rewrite the source, take its answers, set the precision, and write the graph and cases."""
     options, unpruned, pruning = source.options, None, []
+    device = BACKENDS["torch"].choose_device(None if "cuda" in backend.devices else "cpu")
+    if source.generation is not None:
+        precision, widened = _choose_precision(source, backend)
+        draft = write_generator(
+            source.graph, source.generation, options, precision, device, staging
+        )
+        draft.config.notes[:0] = [*source.notes, *widened]
+        return draft
     if options.sparsity == "prune":
         logger.info("pruning weights to 2:4")
         unpruned, pruning = copy_graph(source.graph), prune_weights(source.graph)
@@ -99,7 +110,6 @@ def _write_graph(source: Source, backend: Backend, staging: Path) -> Draft:
         refuse_plugins(rewritten.graph, source)
     rewritten.config.value_rules += source.rules
     precision, widened = _choose_precision(source, backend)
-    device = BACKENDS["torch"].choose_device(None if "cuda" in backend.devices else "cpu")
     if device.type == "cuda" and rewritten.config.plugins:
         require_kernels(device)
     answers = reference_answers(source, unpruned, rewritten, precision, device)

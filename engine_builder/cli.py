@@ -102,6 +102,11 @@ def _parser() -> argparse.ArgumentParser:
         metavar="YES[,NO]",
         help="a reranker's score is the first token's logit, less the second's",
     )
+    add("--max-input-len", type=int, metavar="N", help="to generate: the longest prompt or source")
+    add(
+        "--max-beam-width", type=int, metavar="N", help="to generate: default the model's num_beams"
+    )
+    add("--catalog", metavar="FILE.json", help="token-id lists, the only ones that it may generate")
     add(
         "--samples",
         metavar="FILE.npz",

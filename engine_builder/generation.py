@@ -25,7 +25,7 @@ from .options import BuildOptions
 from .passes.generation.cache import add_cache
 from .passes.generation.decoder import Decoder, derive_decoder
 from .passes.precision import lower_precision
-from .sources.generation.files import GenerationFiles
+from .sources.generation.files import START_TOKENS, GenerationFiles
 
 DEFAULT_SEQUENCES = 256
 # Tokens of prompts in one step. Either takes about as long as ten steps of decoding.
@@ -67,7 +67,7 @@ def write_generator(
         plugins=dict(Counter(node.op for node in decoder.graph.nodes if op_of(node))),
         limits=Limits({name: Range(1, most[name], most[name]) for name in lengths.values()}),
         check=answers.record,
-        notes=[*decoder.notes, *scaled, *_notes(config, files, catalog)],
+        notes=[*decoder.notes, *scaled, *files.notes, *_notes(config, files, catalog)],
         workspace_bytes=options.workspace_bytes,
         versions=folder.installed_versions(),
         generation=config,
@@ -114,7 +114,7 @@ def _configure(
 
 def _start_token(files: GenerationFiles, decoder: Decoder) -> int | None:
     """As in transformers, the token that begins a text stands in for it."""
-    given = (files.settings.get(name) for name in ("decoder_start_token_id", "bos_token_id"))
+    given = (files.settings.get(name) for name in START_TOKENS)
     token = next((token for token in given if token is not None), None)
     if token is not None and token not in range(decoder.vocab_size):
         raise BuildError(

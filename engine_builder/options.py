@@ -17,9 +17,10 @@ SPARSITIES = ("auto", "off", "prune")
 POOLINGS = {"mean": "mean", "cls": "cls", "max": "max", "last": "lasttoken"}
 # With this one, the engine gives a vector for each token.
 NO_POOLING = "none"
-TASK_NAMES = ("auto", "embed", "rerank", "classify", "token-classify", "sparse")
+TASK_NAMES = ("auto", "embed", "rerank", "classify", "token-classify", "sparse", "generate")
 # The options that only one task has.
 _TASK_OF = {"pooling": "embed", "template": "rerank", "score_tokens": "rerank"}
+_TASK_OF |= dict.fromkeys(("max_input_len", "max_beam_width", "catalog"), "generate")
 TEXT_OPTIONS = (*_TASK_OF, "task")
 SHAPE_OPTIONS = ("min_shapes", "opt_shapes", "max_shapes")
 DEFAULT_BATCH = 64
@@ -60,6 +61,9 @@ class BuildOptions:
     tokenizer: str | PathLike[str] | None = None
     template: str | None = None
     score_tokens: str | Sequence[str] = ()
+    max_input_len: int | None = None
+    max_beam_width: int | None = None
+    catalog: str | PathLike[str] | None = None
 
     def __post_init__(self) -> None:
         named = {"backend": BACKENDS, "precision": (*PRECISION_NAMES, None), "sparsity": SPARSITIES}
@@ -74,7 +78,10 @@ class BuildOptions:
                 )
         if self.plan is not None and not (self.plan and isinstance(self.plan, str | PathLike)):
             raise BuildError(f"plan is {self.plan!r} but must be a file's name, such as model.plan")
-        for name in ("max_batch_size", "max_seq_len", "max_num_tokens", "workspace_bytes"):
+        if not isinstance(self.catalog, str | PathLike | None):
+            raise BuildError(f"catalog is {self.catalog!r:.60} but must be a JSON file's name")
+        limits = ("max_batch_size", "max_seq_len", "max_num_tokens", "max_input_len")
+        for name in (*limits, "max_beam_width", "workspace_bytes"):
             value = getattr(self, name)
             if value is not None and not (isinstance(value, int) and value >= 1):
                 raise BuildError(f"{name} is {value!r} but must be a whole number of at least 1")

@@ -18,7 +18,7 @@ def report_lines(config: EngineConfig) -> list[str]:
         *(f"output: {_tensor(info)}" for info in config.outputs),
         *config.notes,
         *_limits(config),
-        *_check(config.check),
+        *_check(config.check, config.generation is not None),
     ]
 
 
@@ -44,7 +44,7 @@ def _limits(config: EngineConfig) -> Iterator[str]:
     yield f"limits: {'; '.join(parts) or 'fixed shapes'}"
 
 
-def _check(record: CheckRecord) -> Iterator[str]:
+def _check(record: CheckRecord, generates: bool) -> Iterator[str]:
     if record.status == "off":
         yield "check: skipped (--no-check)"
     elif record.status == "pending":
@@ -52,6 +52,7 @@ def _check(record: CheckRecord) -> Iterator[str]:
     else:
         merging = "batchable" if record.batchable else "not batchable"
         sizes = f"{len(record.sizes)} size" + "s" * (len(record.sizes) > 1)
+        merging = "step by step" if generates else merging
         yield f"check: passed at {sizes} on {record.device}; {merging}"
         for name, error in record.errors.items():
             own = "not finite" if error.own is None else f"{error.own:.1e}"

@@ -9,12 +9,13 @@ from ..backends.base import Backend
 from ..backends.registry import BACKENDS
 from ..errors import BuildError, EngineError
 from ..format import folder
+from ..format.config import EngineConfig
 from ..format.folder import installed_versions
 from ..graph.files import read_graph
 from ..graph.ir import Graph
 from ..load import refuse_unknown
 from ..report import report_lines
-from ..runtime.parts import parts_from_graph
+from ..runtime.parts import MAIN, generation_parts, parts_from_graph
 
 
 def summary_of(path: Path) -> Iterator[str]:
@@ -31,7 +32,7 @@ def summary_of(path: Path) -> Iterator[str]:
     yield from (f"  {line}" for line in report_lines(config))
     yield f"plugins: {_counted(Counter(config.plugins).most_common()) or 'none'}"
     yield "segments, in running order:"
-    for title, part, backend in _parts(graph, BACKENDS[config.backend]):
+    for title, part, backend in _parts(graph, config):
         lines = list(backend.describe(part, path))
         if title and lines:
             yield f"  {title}:"
@@ -44,8 +45,14 @@ def summary_of(path: Path) -> Iterator[str]:
     yield f"  installed: {_counted(installed_versions().items())}"
 
 
-def _parts(graph: Graph, backend: Backend) -> list[tuple[str, Graph, Backend]]:
+def _parts(graph: Graph, config: EngineConfig) -> list[tuple[str, Graph, Backend]]:
     """Each with its title and what runs it."""
+    backend = BACKENDS[config.backend]
+    if config.generation is not None:
+        return [
+            ("decoder", part, backend) if name == MAIN else (name, part, backend.around)
+            for name, (part, _) in generation_parts(graph, config.generation).items()
+        ]
     if (parts := parts_from_graph(graph)) is None:
         return [("", graph, backend)]
     return [

@@ -25,6 +25,8 @@ from ..runtime.verify import describe_sizes
 
 def timing_inputs(engine: Engine, shapes: str | None, samples: str | None) -> Inputs:
     config = engine.config
+    if config.generation is not None:
+        raise InputError("--bench times one forward pass, and this engine generates; leave it out")
     if samples is not None:
         return read_samples(samples, config)
     rules = InputRules(config)

@@ -13,6 +13,8 @@ from ..format.config import ValueRule
 from ..graph.ir import Graph
 from ..options import TEXT_OPTIONS, BuildOptions, flag_of
 from .dimensions import split_dimensions
+from .generation.files import GenerationFiles
+from .generation.read import generates, read_generator
 from .names import is_text_model
 from .onnx_file import read_source
 from .runtime_operators.spell import spell_out
@@ -35,6 +37,7 @@ class Source:
     onnx_file: Path | None = None
     module: SavedModule | None = None
     text: "TextModel | None" = None
+    generation: GenerationFiles | None = None
     # The file's own graph, where `graph` spells out ONNX Runtime's operators.
     written: Graph | None = None
     rules: Sequence[ValueRule] = ()
@@ -44,6 +47,9 @@ class Source:
 
 def read_model(model: str | PathLike[str], options: BuildOptions, scratch: Path) -> Source:
     """`scratch` is an empty folder that lasts as long as the build."""
+    if generates(model, options):
+        graph, files = read_generator(model, options, scratch)
+        return _spelled_out(Source(graph, options, generation=files))
     if is_text_model(model) or options.tokenizer is not None:
         path = scratch / "model.onnx"
         text = read_text_model(os.fspath(model), options, path)
@@ -64,8 +70,12 @@ def read_model(model: str | PathLike[str], options: BuildOptions, scratch: Path)
 
 def _read_onnx(path: Path, options: BuildOptions) -> Source:
     notes = split_dimensions(graph := read_source(path), options)
-    source = Source(graph, options, onnx_file=path, notes=notes)
+    return _spelled_out(Source(graph, options, onnx_file=path, notes=notes))
+
+
+def _spelled_out(source: Source) -> Source:
+    graph, options = source.graph, source.options
     if (spelled := spell_out(graph, any_mask=options.keep_padding or options.no_fusion)) is None:
         return source
-    notes += spelled.notes
+    notes = [*source.notes, *spelled.notes]
     return replace(source, graph=spelled.graph, written=graph, rules=spelled.rules, notes=notes)

@@ -72,9 +72,21 @@ def whole_plan_obstacles(graph: Graph, ranges: Ranges) -> dict[str, str]:
 def _obstacle(node: Node, ranges: Ranges, placement: Placement) -> str | None:
     if is_control(node):
         return "it is control flow, which runs on the CPU"
-    if any(SLOTS in (tensor.shape or ()) for tensor in node.inputs):
+    if _reads_cache(node):
         return "a plan would copy the cache"
+    if node.op == "Split" and _feeds_cache(node):
+        # TensorRT-RTX 1.7 crashes on it.
+        return "between plans it is a view"
     return _lack(node, placement) or _shape_obstacle(node, ranges)
+
+
+def _reads_cache(node: Node) -> bool:
+    return any(SLOTS in (tensor.shape or ()) for tensor in node.inputs)
+
+
+def _feeds_cache(node: Node) -> bool:
+    readers = (reader for tensor in node.outputs for reader in tensor.outputs)
+    return any(_reads_cache(n) or (n.op in RESHAPES and _feeds_cache(n)) for n in readers)
 
 
 def _lack(node: Node, placement: Placement) -> str | None:

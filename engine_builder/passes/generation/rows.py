@@ -82,7 +82,7 @@ class Side:
         for tensor in [tensor for node, _ in self._core for tensor in present(node.outputs)]:
             tensor.shape = [TOKENS, *self._layout.features(tensor)]
         for node, _ in self._core:
-            # It folded the batch into the length. TensorRT-RTX fails on a Split after it.
+            # It only folded the batch into the length, and would keep nodes from fusing.
             if node.op == "Reshape" and node.inputs[0].shape == node.outputs[0].shape:
                 redirect(node.outputs[0], node.inputs[0])
 

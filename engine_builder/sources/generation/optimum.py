@@ -9,14 +9,17 @@ from ...graph.edit import redirect, tidy
 from ...graph.ir import Graph
 from ...graph.walk import names
 from ...report import listed
+from ..text.vetting import has_weights
 
 ENCODER_FILE, DECODER_FILES = "encoder_model.onnx", ("decoder_model.onnx", "model.onnx")
 _STATES = "encoder_hidden_states"
 
 
-def exported_files(folder: Path) -> list[Path]:
-    """The encoder's file, if there is one, and the decoder's. Empty if it holds no ONNX."""
-    for place in (folder, folder / "onnx"):
+def exported_files(name: str) -> list[Path]:
+    """The encoder's file, if any, and the decoder's. Empty for a hub name or PyTorch's weights."""
+    if has_weights(name):
+        return []
+    for place in (Path(name), Path(name, "onnx")):
         if decoder := next((place / n for n in DECODER_FILES if (place / n).is_file()), None):
             return [path for path in (place / ENCODER_FILE, decoder) if path.is_file()]
         if found := sorted(path.name for path in place.glob("*.onnx")):

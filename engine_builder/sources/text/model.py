@@ -211,27 +211,8 @@ class TorchModel(TextModel):
         example = {key: torch.ones(shape, dtype=torch.int64) for key in names}
         example[MASK][1, -1] = 0
         example.get(TYPES, torch.empty(0)).zero_()
-        unloaded, module = unloaded_weights(self.network), Named(self.loaded, self.forward, names)
-        try:
-            with torch.no_grad(), prints_dropped():
-                exported: Any = torch.onnx.export(
-                    module,
-                    tuple(example.values()),
-                    path,
-                    input_names=names,
-                    output_names=[TASKS[text.task].output],
-                    dynamic_shapes=(tuple({0: "batch", 1: "length"} for _ in example),),
-                    dynamo=True,
-                    verbose=False,
-                )
-        except Exception as error:
-            if isinstance(cause := error.__cause__ or error, BuildError):
-                raise cause from None
-            raise BuildError(
-                f"PyTorch cannot export {name!r}: {first_line(cause)}; "
-                "export the model to ONNX another way, and build that file"
-            ) from error
-        refuse_unloaded_weights(name, unloaded, module, exported.exported_program)
+        module, output = Named(self.loaded, self.forward, names), TASKS[text.task].output
+        export_named(name, self.network, module, example, ["length"] * len(names), output, path)
 
     @property
     def example_query(self) -> str | None:
@@ -250,3 +231,36 @@ class Named(torch.nn.Module):
 
     def forward(self, *tensors: Tensor) -> Tensor:
         return self._function(dict(zip(self._names, tensors, strict=True)))
+
+
+def export_named(
+    name: str,
+    network: Any,
+    module: Named,
+    example: Features,
+    lengths: list[str],
+    output: str,
+    path: Path,
+) -> None:
+    """Each input is [batch, its entry of `lengths`]. `network` is the model of transformers."""
+    unloaded = unloaded_weights(network)
+    try:
+        with torch.no_grad(), prints_dropped():
+            exported: Any = torch.onnx.export(
+                module,
+                tuple(example.values()),
+                path,
+                input_names=list(example),
+                output_names=[output],
+                dynamic_shapes=(tuple({0: "batch", 1: length} for length in lengths),),
+                dynamo=True,
+                verbose=False,
+            )
+    except Exception as error:
+        if isinstance(cause := error.__cause__ or error, BuildError):
+            raise cause from None
+        raise BuildError(
+            f"PyTorch cannot export {name!r}: {first_line(cause)}; "
+            "export the model to ONNX another way, and build that file"
+        ) from error
+    refuse_unloaded_weights(name, unloaded, module, exported.exported_program)

@@ -13,7 +13,7 @@ from .files import clean_copy
 from .vetting import vet
 
 if TYPE_CHECKING:
-    from .model import TextModel
+    from .model import Origin, TextModel
 
 logger = logging.getLogger("serrate")
 
@@ -29,29 +29,36 @@ def read_text_model(model: str, options: BuildOptions, path: Path) -> "TextModel
     return text
 
 
-def load_text_model(model: str, options: BuildOptions, scratch: Path) -> "TextModel":
+def open_origin(model: str, options: BuildOptions, scratch: Path) -> "Origin":
+    """The vetted files of `model`, or of `options.tokenizer` if there is one."""
     _refuse_flags(model, options)
     name = model if options.tokenizer is None else os.fspath(options.tokenizer)
     logger.info("loading %r", name)
     description, task = vet(name, options)
     copy = clean_copy(name, description.subfolders, scratch)
     # Only now, as the libraries take seconds to import.
-    from .classifier import Classifier
     from .model import Origin
+
+    origin = Origin(description, copy, task, options)
+    if origin.warning:
+        logger.warning("%s", origin.warning)
+    return origin
+
+
+def load_text_model(model: str, options: BuildOptions, scratch: Path) -> "TextModel":
+    origin = open_origin(model, options, scratch)
+    from .classifier import Classifier
     from .onnx_model import OnnxModel
     from .quiet import libraries_quiet
     from .sentence import SentenceModel
     from .templated import TemplateReranker
 
-    origin = Origin(description, copy, task, options)
-    if origin.warning:
-        logger.warning("%s", origin.warning)
     with libraries_quiet():
         if options.tokenizer is not None:
             return OnnxModel(origin, Path(model))
         if options.template is not None:
             return TemplateReranker(origin)
-        return Classifier(origin) if task in Classifier.TASKS else SentenceModel(origin)
+        return Classifier(origin) if origin.task in Classifier.TASKS else SentenceModel(origin)
 
 
 def _refuse_flags(model: str, options: BuildOptions) -> None:

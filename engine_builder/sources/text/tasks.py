@@ -79,6 +79,9 @@ def choose_task(model: Description, options: BuildOptions) -> str:
             f"the files of {model.name!r} do not say what the model is for; give --task, or for "
             f"embeddings {_POOLING_FLAG}"
         )
+    if task == "generate":
+        # Its graph shows whether it can.
+        return task
     if task in ("embed", None):
         return _embedding_task(model, options.pooling, is_onnx)
     if task == "rerank" and (options.template or options.score_tokens):

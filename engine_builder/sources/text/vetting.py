@@ -54,28 +54,32 @@ def _vet(model: str, options: BuildOptions) -> tuple[Description, str]:
         )
     subfolders = tuple(module["path"] for module in modules) or ("",)
     config = read_json(model, "config.json", subfolders[0])
-    has_weights = options.tokenizer is None
-    if config is None and has_weights:
+    is_whole = options.tokenizer is None
+    if config is None and is_whole:
         raise BuildError(
             f"{model!r} has no config.json, or does not exist; give an ONNX file, a model's "
             "folder, or a hub name such as sentence-transformers/all-mpnet-base-v2"
         )
-    is_folder = has_weights and os.path.isdir(model)
-    if is_folder and not any(any(Path(model).rglob(name)) for name in _WEIGHTS):
+    if is_whole and not has_weights(model):
         refuse_onnx_folder(model)
     config = config or {}
-    coded = _vet_auto_map(model, config if has_weights else None, subfolders[0], options)
+    coded = _vet_auto_map(model, config if is_whole else None, subfolders[0], options)
     _vet_limit(model, "tokenizer_config.json", subfolders[0], "model_max_length")
     if modules:
         # The library would pass over this file if it could not get it.
         _vet_limit(model, "sentence_bert_config.json", subfolders[0], "max_seq_length")
     description = Description(model, config, own, kind, tuple(names), subfolders, coded)
-    if has_weights:
+    if is_whole:
         wanted = description.own_task if options.task == "auto" else options.task
         refuse_other_task(model, config, pools=wanted in ("embed", None))
     if (task := choose_task(description, options)) == "rerank":
         _vet_score(description)
     return description, task
+
+
+def has_weights(model: str) -> bool:
+    """Whether a folder has PyTorch's weights. A hub name is taken to."""
+    return not os.path.isdir(model) or any(any(Path(model).rglob(name)) for name in _WEIGHTS)
 
 
 def _vet_limit(model: str, file: str, subfolder: str, key: str) -> None:

@@ -1,0 +1,72 @@
+"""Decides whether a model generates, and reads its forward pass and its files."""
+
+import logging
+import os
+import re
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+
+from ...errors import BuildError
+from ...graph.ir import Graph
+from ...options import SHAPE_OPTIONS, BuildOptions, flag_of
+from ..names import is_text_model
+from ..onnx_file import read_source
+from ..text.files import read_json
+from ..text.read import open_origin
+from ..torchscript.module import is_torch_file
+from .files import GenerationFiles, read_files
+from .optimum import exported_files, join
+
+# How transformers names the classes that generate.
+_HEADS = re.compile(r"(ForCausalLM|ForConditionalGeneration|LMHeadModel|MTModel)\b")
+_NOT_FOR_GENERATION = (*SHAPE_OPTIONS, "jagged", "samples", "plan", "padding_side")
+_NOT_FOR_GENERATION += ("keep_padding", "no_fusion")
+
+logger = logging.getLogger("serrate")
+
+
+def generates(model: str | PathLike[str], options: BuildOptions) -> bool:
+    if options.task != "auto" or not is_text_model(model):
+        return options.task == "generate"
+    if read_json(name := os.fspath(model), "modules.json"):
+        return False
+    return bool(_HEADS.search(str((read_json(name, "config.json") or {}).get("architectures"))))
+
+
+def read_generator(
+    model: str | PathLike[str], options: BuildOptions, scratch: Path
+) -> tuple[Graph, GenerationFiles]:
+    _refuse_flags(options)
+    name, options = os.fspath(model), replace(options, task="generate")
+    if not is_text_model(model):
+        if is_torch_file(Path(name)):
+            raise BuildError(f"{name!r} is TorchScript, which cannot generate; export it to ONNX")
+        paths, tokenizer = [Path(name)], options.tokenizer
+    elif options.tokenizer is None and (paths := exported_files(name)):
+        tokenizer = name
+    else:
+        origin, path = open_origin(name, options, scratch / "files"), scratch / "model.onnx"
+        # Only now, as transformers takes seconds to import.
+        from .pretrained import export_forward, with_tokenizer
+
+        files = with_tokenizer(read_files(name), origin, needed=False)
+        export_forward(origin, path)
+        return read_source(path), files
+    files = read_files(os.fspath(tokenizer or paths[0].parent))
+    if tokenizer is not None:
+        origin = open_origin(
+            str(paths[0]), replace(options, tokenizer=tokenizer), scratch / "files"
+        )
+        from .pretrained import with_tokenizer
+
+        files = with_tokenizer(files, origin, needed=options.tokenizer is not None)
+    logger.info("reading %s", " and ".join(repr(str(path)) for path in paths))
+    graphs = [read_source(path) for path in paths]
+    return join(*graphs) if len(graphs) > 1 else graphs[0], files
+
+
+def _refuse_flags(options: BuildOptions) -> None:
+    given = [flag_of(name) for name in _NOT_FOR_GENERATION if getattr(options, name)]
+    for flag in [*given, *["--sparsity prune"] * (options.sparsity == "prune")]:
+        raise BuildError(f"{flag} does not apply to a model that generates; leave it out")
