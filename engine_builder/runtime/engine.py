@@ -9,6 +9,7 @@ import torch
 
 from ..backends.program import Program
 from ..batching.outputs import RequestOutput
+from ..batching.prompts import Prompt
 from ..batching.sampling_params import SamplingParams
 from ..batching.validate import InputRules
 from ..errors import EngineError, InputError, SerrateError, first_line
@@ -17,7 +18,6 @@ from ..format.config import EngineConfig
 from ..format.dims import Sizes
 from ..graph.conversions import array_from_tensor
 from .generation.generator import Generator
-from .generation.request import Prompt
 from .runners.base import Runner, Values
 from .transfers import InputTensors, Spare, deliver, to_device
 from .value_checks import ValueChecks

@@ -5,5 +5,5 @@ scheduler.py   admits, steps and retires them
 model.py       runs a step on the device, with steps.py for its CUDA graphs
 batch.py       what one step works on
 cache.py       the pages of keys and values
-request.py     a prompt, checked, with its progress
+request.py     a checked prompt, with its progress
 """

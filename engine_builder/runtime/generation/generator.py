@@ -12,7 +12,9 @@ from typing import Any, NamedTuple
 import torch
 
 from ...backends.program import Program
+from ...batching.detokenizer import Detokenizer
 from ...batching.outputs import RequestOutput
+from ...batching.prompts import CheckedRequest, Prompt, RequestReader
 from ...batching.resolved_params import DecodingLimits
 from ...batching.sampling_params import SamplingParams
 from ...batching.tokenizer import load_tokenizer
@@ -22,13 +24,13 @@ from ...format.catalog import Catalog
 from ...format.dims import Sizes
 from ...format.generation import CACHE, GenerationConfig
 from ...graph.ir import Graph
-from ..decoding import Sampler
+from ..decoding import Sampler, start_search
 from ..parts import ENCODER, MAIN
 from ..runners.base import Runner, Values
 from ..value_checks import ValueChecks
 from .cache import PAGE_SIZE, KVCache, pages_for
 from .model import Model
-from .request import Listener, Prompt, Request, RequestReader
+from .request import Listener, Request
 from .scheduler import Scheduler
 
 logger = logging.getLogger("serrate")
@@ -65,7 +67,8 @@ class Generator(Runner):
         self.model = Model(programs[MAIN], programs.get(ENCODER), cache, sampler, config, device)
         runners = filter(None, (self.model.encoder, self.model.decoder))
         self.graph_caches = [runner.graphs for runner in runners if runner.graphs is not None]
-        self._read = RequestReader(config, limits, self.tokenizer)
+        self.limits, self._read = limits, RequestReader(config, limits, self.tokenizer)
+        self._detokenizer = self.tokenizer and Detokenizer(self.tokenizer)
         self._scheduler = Scheduler(self.model, config.max_num_tokens, device.type == "cuda")
         self._worker = ThreadPoolExecutor(1, "serrate-generation")
         # Reentrant, as a stream that is garbage-collected cancels its request, at any moment.
@@ -84,7 +87,14 @@ class Generator(Runner):
         decoder_prompt: Prompt | None = None,
     ) -> Request:
         """Tokenises and checks a request, on the caller's thread. Raises `InputError`."""
-        request = self._read(prompt, SamplingParams() if params is None else params, decoder_prompt)
+        params = SamplingParams() if params is None else params
+        return self.prepare_checked(self._read(prompt, params, decoder_prompt))
+
+    def prepare_checked(self, checked: CheckedRequest, with_text: bool = True) -> Request:
+        """For a caller with its own `RequestReader`. Stop strings need the text in any case."""
+        source, prompt, params = checked
+        detokenizer = self._detokenizer if with_text or params.stop else None
+        request = Request(source, start_search(params, prompt, detokenizer))
         if pages_for(request.slots) > (pages := self.model.cache.page_count):
             raise InputError(
                 f"the request needs room for {request.slots} tokens but the KV cache has "

@@ -1,5 +1,6 @@
 """What a model's files say of generating, beside its graph."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -8,6 +9,8 @@ from ...format.generation_defaults import GenerationDefaults
 from ..text.files import read_json
 
 START_TOKENS = ("decoder_start_token_id", "bos_token_id")
+# How transformers names the classes that generate.
+_HEADS = re.compile(r"(ForCausalLM|ForConditionalGeneration|LMHeadModel|MTModel)\b")
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,13 @@ class GenerationFiles:
     special_tokens: Mapping[str, str] = field(default_factory=dict)
     # For the report.
     notes: Sequence[str] = ()
+
+
+def is_generator(name: str) -> bool:
+    """Whether the files of a folder, or of a hub name, say that the model generates."""
+    if read_json(name, "modules.json"):
+        return False
+    return bool(_HEADS.search(str((read_json(name, "config.json") or {}).get("architectures"))))
 
 
 def read_files(name: str) -> GenerationFiles:

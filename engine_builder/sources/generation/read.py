@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -12,14 +11,11 @@ from ...graph.ir import Graph
 from ...options import SHAPE_OPTIONS, BuildOptions, flag_of
 from ..names import is_text_model
 from ..onnx_file import read_source
-from ..text.files import read_json
 from ..text.read import open_origin
 from ..torchscript.module import is_torch_file
-from .files import GenerationFiles, read_files
+from .files import GenerationFiles, is_generator, read_files
 from .optimum import exported_files, join
 
-# How transformers names the classes that generate.
-_HEADS = re.compile(r"(ForCausalLM|ForConditionalGeneration|LMHeadModel|MTModel)\b")
 _NOT_FOR_GENERATION = (*SHAPE_OPTIONS, "jagged", "samples", "plan", "padding_side")
 _NOT_FOR_GENERATION += ("keep_padding", "no_fusion")
 
@@ -29,9 +25,7 @@ logger = logging.getLogger("serrate")
 def generates(model: str | PathLike[str], options: BuildOptions) -> bool:
     if options.task != "auto" or not is_text_model(model):
         return options.task == "generate"
-    if read_json(name := os.fspath(model), "modules.json"):
-        return False
-    return bool(_HEADS.search(str((read_json(name, "config.json") or {}).get("architectures"))))
+    return is_generator(os.fspath(model))
 
 
 def read_generator(
