@@ -170,6 +170,13 @@ def _parser() -> argparse.ArgumentParser:
         'has "raw_scores": true',
     )
     add(
+        "--kv-cache-size",
+        type=_byte_count,
+        metavar="SIZE",
+        help="the cache of each model that generates, in bytes or with K, M or G (default: 40%% "
+        "of the GPU's free memory, or 4G on the CPU)",
+    )
+    add(
         "--threads",
         type=_threads,
         metavar="N",

@@ -25,6 +25,7 @@ from ..engine_builder.format.folder import (
     read_config,
 )
 from ..engine_builder.report import printable
+from ..engine_builder.sources.generation.files import is_generator
 from ..engine_builder.sources.names import is_text_model
 from .core.errors import ServeError
 
@@ -83,11 +84,18 @@ class CachedEngine:
                     "SERRATE_CACHE_DIR to a folder that can be written"
                 ) from None
         config = read_config(self.folder)
-        length = f", {config.text.max_length} tokens a text" if config.text else ""
+        if made := config.generation:
+            limits = f"{made.max_batch_size} sequences a step, {made.max_input_len} tokens a prompt"
+        else:
+            limits = (
+                f"{self._recipe.max_batch_size} texts and {config.limits.max_num_tokens} tokens"
+            )
+            limits += " a run" + (
+                f", {config.text.max_length} tokens a text" if config.text else ""
+            )
         _say(
             f"Chose for {self._model} on {self.gpu or 'CPU'}: {config.backend}, "
-            f"{config.precision}; at most {self._recipe.max_batch_size} texts and "
-            f"{config.limits.max_num_tokens} tokens a run{length}; cached in {self.folder}"
+            f"{config.precision}; at most {limits}; cached in {self.folder}"
         )
 
     def _build_in_turn(self) -> None:
@@ -112,12 +120,11 @@ class CachedEngine:
 
     def _build(self, precision: str, lock: int) -> bool:
         _say(f"Building {self._model} in {precision} for {self.gpu or 'CPU'}")
-        flags = {
-            "output": self.folder,
-            "precision": precision,
-            "max-batch-size": self._recipe.max_batch_size,
-            "max-num-tokens": self._recipe.max_num_tokens,
-        }
+        flags: dict[str, object] = {"output": self.folder, "precision": precision}
+        # The build's own limits for generation keep a long prompt from stalling the others.
+        if not is_generator(self._model):
+            flags["max-batch-size"] = self._recipe.max_batch_size
+            flags["max-num-tokens"] = self._recipe.max_num_tokens
         command = [sys.executable, "-P", "-m", "serrate.engine_builder.cli"]
         command += [*(f"--{flag}={value}" for flag, value in flags.items()), "--", self._model]
         environment = {**os.environ, _VISIBLE_GPUS: self._visible}

@@ -80,6 +80,11 @@ def serve(
 
 def _print_routes(engines: Engines, url: str) -> None:
     for name, service in dict(engines.loaded).items():
-        more = f" or {service.config.text.route}" if service.config.text else ""
-        routes = f"{url}/v2/models/{quote(name)}/infer{more}"
+        if service.generation is not None:
+            routes = f"{url}/v1/completions" + " or /v1/chat/completions" * bool(
+                service.generation.chat
+            )
+        else:
+            more = f" or {service.config.text.route}" if service.config.text else ""
+            routes = f"{url}/v2/models/{quote(name)}/infer{more}"
         print(f"Ready: POST {routes} on {service.device_name}", flush=True)

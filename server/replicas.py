@@ -25,6 +25,7 @@ _VALUES = (
     "max_queue_size",
     "timeout",
     "default_prompt_name",
+    "kv_cache_size",
     "threads",
     "log_level",
 )

@@ -3,12 +3,13 @@
 import asyncio
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
 
 from ...engine_builder.batching.plan import Arrays, Piece, Planner
+from ...engine_builder.batching.prompts import CheckedRequest
 from ...engine_builder.errors import EngineError, InputError, SerrateError, first_line
 from ...engine_builder.format.folder import TOKENIZER
 from ...engine_builder.load import load_engine
@@ -21,6 +22,7 @@ from .gauges import Gauges
 from .service import Description
 from .settings import Settings
 from .statistics import Statistics
+from .streams import Close, Listener, Streams
 
 _LOAD_ATTEMPTS = 3
 
@@ -34,9 +36,14 @@ class EngineHost:
         statistics: Statistics,
         on_device_lost: Callable[[str], None],
     ) -> None:
-        self._engine, tokenizer = _load_consistently(folder, settings.device)
+        self._engine, tokenizer = _load_consistently(folder, settings)
         config, device = self._engine.config, self._engine.device
-        self.description = Description(config, device_name(device), tokenizer)
+        self._streams = decoding = None
+        if config.generation is not None:
+            generator, failed = self._engine.generator, self._device_error
+            self._streams = Streams(generator, gauges, statistics.generation, failed)
+            decoding = generator.limits
+        self.description = Description(config, device_name(device), tokenizer, decoding)
         planner, on_gpu = Planner(config, merge=not settings.no_merging), device.type == "cuda"
         # On a GPU, `run` lets the next caller in while it waits for its own results.
         executor = BatchExecutor(self._run, planner, 2 if on_gpu else 1)
@@ -54,12 +61,18 @@ class EngineHost:
             # This breaks a cycle: the future holds the error, whose traceback holds this frame.
             del job
 
+    def stream(self, requests: Sequence[CheckedRequest], listener: Listener) -> Close:
+        assert self._streams is not None
+        return self._streams.start(requests, listener)
+
     async def close(self) -> None:
         await asyncio.to_thread(self.close_now)
 
     def close_now(self) -> None:
         self.batcher.close()
         self._engine.close()
+        if self._streams is not None:
+            self._streams.close()
 
     def _run(self, inputs: Arrays) -> Arrays:
         try:
@@ -67,12 +80,18 @@ class EngineHost:
         except (InputError, MemoryError):
             raise
         except Exception as error:
-            if fault := sticky_cuda_error(self._engine.device):
-                self._on_device_lost(fault)
-                raise DeviceLostError(f"the GPU has failed ({fault}); try another server") from None
+            if lost := self._device_error():
+                raise lost from None
             if isinstance(error, RuntimeError):
                 raise EngineError(f"the run failed: {first_line(error)}") from None
             raise
+
+    def _device_error(self) -> DeviceLostError | None:
+        """After a failure: if the GPU is lost, this also ends the server."""
+        if not (fault := sticky_cuda_error(self._engine.device)):
+            return None
+        self._on_device_lost(fault)
+        return DeviceLostError(f"the GPU has failed ({fault}); try another server")
 
 
 def sticky_cuda_error(device: torch.device) -> str | None:
@@ -86,13 +105,15 @@ def sticky_cuda_error(device: torch.device) -> str | None:
     return None
 
 
-def _load_consistently(folder: Path, device: str | None) -> tuple[Engine, bytes | None]:
+def _load_consistently(folder: Path, settings: Settings) -> tuple[Engine, bytes | None]:
     """A build swaps the folder, so a load that it overlaps may have read parts of two engines."""
     for _ in range(_LOAD_ATTEMPTS):
         before = _identity(folder)
         try:
-            engine = load_engine(folder, device)
-            tokenizer = (folder / TOKENIZER).read_bytes() if engine.config.text else None
+            engine = load_engine(folder, settings.device, kv_cache_size=settings.kv_cache_size)
+            text, generation = engine.config.text, engine.config.generation
+            has_tokenizer = text or (generation and generation.has_tokenizer)
+            tokenizer = (folder / TOKENIZER).read_bytes() if has_tokenizer else None
         except Exception:
             if _identity(folder) == before:
                 raise

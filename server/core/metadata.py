@@ -40,6 +40,9 @@ class Signature:
 
 
 def signature_from_config(name: str, config: EngineConfig) -> Signature:
+    if config.generation is not None:
+        # Its graph's tensors are none that a client could send.
+        return Signature(name, {}, {}, 0, False)
     inputs, outputs = (
         {tensor.name: _spec(tensor) for tensor in tensors}
         for tensors in (config.inputs, config.outputs)

@@ -13,6 +13,9 @@ from .metadata import MODEL_VERSION
 from .service import AnyHost, ModelService
 from .settings import Settings
 from .statistics import Recorder
+from .tasks import SERVED_TASKS
+
+_KINDS = {(*SERVED_TASKS,): "a text model", (*TASKS,): "a text model that embeds or scores"}
 
 
 class Repository(ABC, Generic[AnyHost]):
@@ -70,8 +73,7 @@ class Repository(ABC, Generic[AnyHost]):
 
     def text_models(self, *tasks: str) -> list[str]:
         """Raises until every model is loaded, because only then is its task known."""
-        texts = {name: self.service(name).config.text for name in self.folders}
-        return [name for name, text in texts.items() if text and text.task in tasks]
+        return [name for name in self.folders if self.service(name).task in tasks]
 
     def choose_text_model(self, asked: str | None, *tasks: str) -> str:
         names = self.text_models(*tasks)
@@ -79,11 +81,10 @@ class Repository(ABC, Generic[AnyHost]):
         name = names[0] if asked is None and len(names) == 1 else (asked or "").rpartition("/")[2]
         if name in names:
             return name
-        nouns = [TASKS[task].noun for task in tasks]
-        kind = "a text model" if len(tasks) == len(TASKS) else " or ".join(nouns)
+        kind = _KINDS.get(tasks) or " or ".join(SERVED_TASKS[task].noun for task in tasks)
         if not names:
-            texts = {name: self.service(name).config.text for name in self.folders}
-            served = [f"{name!r} answers {text.route}" for name, text in texts.items() if text]
+            found = {name: self.service(name).task for name in self.folders}
+            served = [f"{n!r} answers {SERVED_TASKS[t].route}" for n, t in found.items() if t]
             raise NotFoundError(
                 f"none of this server's models is {kind}; "
                 + (", ".join(served) or "build one from a hub name, a folder or with --tokenizer")

@@ -9,17 +9,23 @@ from pathlib import Path
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from ...engine_builder.batching.plan import Arrays, Piece, Planner
+from ...engine_builder.batching.prompts import CheckedRequest
+from ...engine_builder.batching.resolved_params import DecodingLimits
 from ...engine_builder.batching.tokenizer import TextTokenizer
 from ...engine_builder.format.config import EngineConfig
 from . import tracing
+from .errors import RequestError
 from .executor import Result
 from .gauges import Gauges
+from .generation_text import GenerationText
 from .memory import Reservation
 from .metadata import signature_from_config
 from .offload import offload_if_slow
 from .output_sizes import OutputSizer, OutputSizes
 from .settings import Settings
 from .statistics import Recorder
+from .streams import Close, Listener
+from .tasks import task_of
 
 # In no encoding are outputs of this size past the limit on a reply.
 _SMALL_OUTPUT_BYTES = 2**20
@@ -31,6 +37,8 @@ class Description(NamedTuple):
     config: EngineConfig
     device_name: str
     tokenizer: bytes | None
+    # Only for an engine that generates.
+    decoding: DecodingLimits | None
 
 
 class Host(Protocol):
@@ -40,6 +48,10 @@ class Host(Protocol):
 
     async def run(self, piece: Piece, priority: int, is_admitted: bool) -> Result:
         """A full queue refuses the piece, unless its request `is_admitted` already."""
+        ...
+
+    def stream(self, requests: Sequence[CheckedRequest], listener: Listener) -> Close:
+        """Queues prompts to generate from. A refusal is raised, or comes to the listener."""
         ...
 
     async def close(self) -> None: ...
@@ -60,8 +72,12 @@ class ModelService(Generic[AnyHost]):
         gauges: Gauges,
         recorder: Recorder,
     ) -> None:
-        self.config, self.device_name, saved = host.description
-        self.tokenizer = None if saved is None else TextTokenizer(folder, self.config, saved)
+        config, self.device_name, saved, decoding = host.description
+        self.config, self.task = config, task_of(config)
+        self.tokenizer = config.text and TextTokenizer(folder, config, saved)
+        self.generation = None
+        if config.generation and decoding:
+            self.generation = GenerationText(folder, config.generation, decoding, saved)
         self.signature = signature_from_config(name, self.config)
         if settings.no_merging:
             self.signature = replace(self.signature, merges_requests=False)
@@ -108,6 +124,17 @@ class ModelService(Generic[AnyHost]):
         if result.non_finite:
             self._recorder.record_non_finite(result.non_finite)
         return result
+
+    def stream(self, requests: Sequence[CheckedRequest], listener: Listener) -> Close:
+        """`generation` reads the requests. The listener hears their tokens, step by step."""
+        return self.host.stream(requests, listener)
+
+    def require_tensors(self) -> None:
+        if self.generation is not None:
+            raise RequestError(
+                f"model {self.signature.name!r} generates, and takes no tensors; send a prompt to "
+                "/v1/completions, over HTTP"
+            )
 
     def _join(self, results: Sequence[Result]) -> Result:
         outputs = self._planner.merger.join([result.outputs for result in results])

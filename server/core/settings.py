@@ -15,6 +15,7 @@ class Settings:
     auto_truncate: bool = False
     default_prompt_name: str | None = None
     sigmoid_scores: bool = False
+    kv_cache_size: int | None = None
     threads: int | None = None
     log_level: str = "warning"
     access_log: bool = False

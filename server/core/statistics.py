@@ -3,15 +3,18 @@
 import logging
 import math
 import time
-from collections.abc import Mapping
-from functools import cache
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Iterable, Mapping
+from functools import cache, cached_property, partial
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.exposition import choose_encoder
 
 from .gauges import Gauges
 from .metadata import MODEL_VERSION
+
+if TYPE_CHECKING:
+    from ...engine_builder.runtime.generation.generator import Generator
 
 logger = logging.getLogger("serrate")
 
@@ -55,24 +58,51 @@ class Metrics:
         encode, kind = choose_encoder(accept)
         return encode(self.registry), kind
 
+    def series(self, model: str, kind: Any, name: str, text: str, **more: Any) -> Any:
+        return self.family(kind, name, text, **more).labels(model)
+
+    def seconds(self, model: str, name: str, text: str) -> Histogram:
+        return self.series(model, Histogram, f"{name}_seconds", text, buckets=_SECONDS_BUCKETS)
+
     def _register(self, kind: Any, name: str, text: str, *labels: str, **more: Any) -> Any:
         return kind(f"serrate_{name}", text, ["model", *labels], registry=self.registry, **more)
+
+
+class GenerationStatistics:
+    def __init__(self, name: str, metrics: Metrics) -> None:
+        series, seconds = partial(metrics.series, name), partial(metrics.seconds, name)
+        # During a reload there are two.
+        self.generators: set[Generator] = set()
+        self.first_token = seconds("time_to_first_token", "From a prompt's queueing to a token.")
+        self._between = seconds("time_between_tokens", "From one step's tokens to the next's.")
+        self._tokens = series(Counter, "generated_tokens", "Tokens that requests were given.")
+        for field, metric, text in (
+            ("running", "running_requests", "Prompts that are being generated from."),
+            ("pages_in_use", "kv_cache_pages_in_use", "Pages that running prompts hold."),
+            ("pages", "kv_cache_pages", "Pages of the KV cache."),
+        ):
+            series(Gauge, metric, text).set_function(partial(self._usage, field))
+
+    def record_step(self, gaps: Iterable[float], tokens: int) -> None:
+        """Prompts that waited alike count as one, which spares the engines' process."""
+        self._tokens.inc(tokens)
+        for gap in gaps:
+            self._between.observe(gap)
+
+    def _usage(self, field: str) -> int:
+        return sum(getattr(generator.usage(), field) for generator in [*self.generators])
 
 
 class Statistics:
     """One model's figures, which outlive reloads. Only the event loop's thread may use it."""
 
     def __init__(self, name: str, metrics: Metrics, gauges: Gauges) -> None:
-        def series(kind: Any, metric: str, text: str, **more: Any) -> Any:
-            return metrics.family(kind, metric, text, **more).labels(name)
-
-        def seconds(metric: str, text: str) -> Histogram:
-            return series(Histogram, f"{metric}_seconds", text, buckets=_SECONDS_BUCKETS)
+        series, seconds = partial(metrics.series, name), partial(metrics.seconds, name)
 
         def sizes(metric: str, text: str, powers: range) -> Histogram:
             return series(Histogram, metric, text, buckets=tuple(2**power for power in powers))
 
-        self._name = name
+        self._name, self._metrics = name, metrics
         requests = metrics.family(Counter, "requests", "Inference requests, by status.", "status")
         self._requests = cache(lambda status: requests.labels(name, status))
         self._requests(SUCCESS)
@@ -89,6 +119,11 @@ class Statistics:
         self._totals = {kind: [0, 0.0] for kind in kinds}
         self._sequences = self._runs = 0
         self._last_run, self._last_warning = 0.0, -math.inf
+
+    @cached_property
+    def generation(self) -> GenerationStatistics:
+        """Only a model that generates has these series."""
+        return GenerationStatistics(self._name, self._metrics)
 
     def record_request(self, status: int, seconds: float) -> None:
         self._requests(status).inc()

@@ -30,6 +30,7 @@ async def _model_infer(repository: Repository, context: ServicerContext) -> byte
         repository.require_known(message.model_name, _version(message.model_version))
         admission.select(message.model_name)
         service = admission.acquire()
+        service.require_tensors()
         request = await _step(memory, request_from_message, service.signature, message, memory)
         del message
         # Of the message, only the id and the tensors are left. The service counts the tensors.

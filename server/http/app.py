@@ -11,6 +11,7 @@ from ..core.metadata import MODEL_VERSION, server_metadata
 from ..core.repository import Repository
 from . import openapi
 from .access import AccessLog, EchoRequestId
+from .completion_routes import add_completion_routes
 from .direct import DirectRoutes
 from .oip_routes import InferRoute, add_management_routes
 from .statuses import error_reply
@@ -34,6 +35,7 @@ def create_app(repository: Repository, echo_request_id: bool = True) -> ASGIApp:
     InferRoute(routes, repository)
     add_text_routes(routes, repository)
     add_tei_routes(routes, repository)
+    add_completion_routes(routes, repository)
     app.openapi = lambda: openapi.schema(app, repository)
     served: ASGIApp = routes if key is None else _RequireKey(routes, key)
     if repository.settings.access_log:

@@ -48,6 +48,7 @@ class InferRoute:
         headers = {key.decode("latin-1"): v.decode("latin-1") for key, v in scope["headers"]}
         body = await read_body(admission, receive, headers)
         service = admission.acquire()
+        service.require_tensors()
 
         decoder = self._decoders.get(name)
         # A reload may change the model's inputs, so it starts a new cache.

@@ -136,7 +136,7 @@ def _example(config: EngineConfig, signature: Signature) -> dict[str, Any] | Non
     # This imports PyTorch, which the server must not wait for before it listens.
     from ...engine_builder.batching.draw import example_inputs
 
-    if (arrays := example_inputs(config, _MAX_EXAMPLE_VALUES)) is None:
+    if config.generation or (arrays := example_inputs(config, _MAX_EXAMPLE_VALUES)) is None:
         return None
     return {
         "inputs": [

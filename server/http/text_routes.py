@@ -9,12 +9,12 @@ from typing import Any, TypeVar
 from fastapi import Request, Response
 
 from ...engine_builder.batching.tokenizer import TooLongError
-from ...engine_builder.format.tasks import TASKS
 from ..core.admission import Admission
 from ..core.embeddings import embed
 from ..core.errors import RequestError, quoted
 from ..core.predictions import rerank
 from ..core.repository import Repository
+from ..core.tasks import SERVED_TASKS
 from ..core.text_tasks import TextTask
 from .bodies import admitted, read_body
 from .direct import DirectRoutes
@@ -41,23 +41,34 @@ async def answer(
 ) -> Response:
     """Admits a request, parses its body, and hands `respond` a task on the model it chooses."""
     async with admitted(repository, request) as admission:
-        headers = {k.decode("latin-1"): v.decode("latin-1") for k, v in request.scope["headers"]}
-        body = await read_body(admission, request.receive, headers)
-        fields = await read_json(body, admission.memory, lambda text: validate(json_object(text)))
-        admission.memory.add(-2 * len(body))
-        del body
-        name = repository.choose_text_model(
-            request.path_params.get("name", fields.model), *fields.tasks
-        )
-        if fields.model is not None and fields.model.rpartition("/")[2] != name:
-            raise RequestError(
-                f"'model' is {quoted(fields.model)} but the path names {name!r}; leave one out"
-            )
+        name, fields = await read_fields(repository, request, admission, validate)
         admission.select(name)
         service = admission.acquire()
         asked = fields.options(), fields.priority or 0
         task = TextTask(name, service, admission.memory, repository.settings, *asked)
         return await respond(fields, task, admission)
+
+
+async def read_fields(
+    repository: Repository,
+    request: Request,
+    admission: Admission,
+    validate: Callable[[dict[str, Any]], _Request],
+) -> tuple[str, _Request]:
+    """The model that the request chooses, and its parsed body."""
+    headers = {k.decode("latin-1"): v.decode("latin-1") for k, v in request.scope["headers"]}
+    body = await read_body(admission, request.receive, headers)
+    fields = await read_json(body, admission.memory, lambda text: validate(json_object(text)))
+    admission.memory.add(-2 * len(body))
+    del body
+    name = repository.choose_text_model(
+        request.path_params.get("name", fields.model), *fields.tasks
+    )
+    if fields.model is not None and fields.model.rpartition("/")[2] != name:
+        raise RequestError(
+            f"'model' is {quoted(fields.model)} but the path names {name!r}; leave one out"
+        )
+    return name, fields
 
 
 def add_text_routes(routes: DirectRoutes, repository: Repository) -> None:
@@ -73,13 +84,13 @@ def add_text_routes(routes: DirectRoutes, repository: Repository) -> None:
     @app.get("/v1/models", responses=OPENAI_ERROR_RESPONSES)
     async def text_models(request: Request) -> Response:
         request.scope[OPENAI_ERRORS] = True
-        cards = list(map(model_card, repository.text_models(*TASKS)))
+        cards = list(map(model_card, repository.text_models(*SERVED_TASKS)))
         return json_reply({"object": "list", "data": cards})
 
     @app.get("/v1/models/{name:path}", responses=OPENAI_ERROR_RESPONSES)
     async def text_model(request: Request) -> Response:
         request.scope[OPENAI_ERRORS] = True
-        name = repository.choose_text_model(request.path_params["name"], *TASKS)
+        name = repository.choose_text_model(request.path_params["name"], *SERVED_TASKS)
         return json_reply(model_card(name))
 
     async def plain_rerank(request: Request) -> Response:

@@ -9,8 +9,10 @@ import numpy as np
 from msgspec import Struct, msgpack
 
 from ...engine_builder.batching.plan import Arrays, Load
+from ...engine_builder.batching.prompts import CheckedRequest
 from ...engine_builder.format.config import TensorInfo
 from ..core.service import Description
+from ..core.streams import Part
 
 _LENGTH_BYTES = 8
 # A tensor up to this size is quicker to copy than to view.
@@ -32,6 +34,14 @@ class Run(Message):
     key: tuple[int, ...] | None
     priority: int
     is_admitted: bool
+
+
+class Generate(Message):
+    """`Tokens` answer it, or `Failed`. However it ends, the front end sends `Cancel`."""
+
+    call: int
+    engine: int
+    requests: list[CheckedRequest]
 
 
 class Cancel(Message):
@@ -69,7 +79,7 @@ class Released(Message):
     engine: int
 
 
-ToEngines = Run | Cancel | Ask | Finished | NonFinite | Listening | Holding | Released
+ToEngines = Run | Generate | Cancel | Ask | Finished | NonFinite | Listening | Holding | Released
 
 
 class Outputs(Message):
@@ -78,6 +88,11 @@ class Outputs(Message):
     non_finite: dict[str, int]
     waited: float
     computed: float
+
+
+class Tokens(Message):
+    call: int
+    part: Part
 
 
 class Answer(Message):
@@ -105,7 +120,7 @@ class Stop(Message):
     device_fault: str | None
 
 
-ToFrontEnd = Outputs | Answer | Failed | Loaded | Start | Stop
+ToFrontEnd = Outputs | Tokens | Answer | Failed | Loaded | Start | Stop
 
 
 class Link(asyncio.BufferedProtocol):

@@ -12,6 +12,7 @@ from ..core.engines import Engines
 from ..core.errors import OverloadedError
 from ..core.executor import Job, Result
 from ..core.service import ModelService
+from ..core.streams import Close, Part
 from . import link as said
 from .link import Link, Packer, ToEngines
 
@@ -34,6 +35,7 @@ class Peer:
         self._offered: set[int] = set()
         self.is_listening = False
         self._jobs: dict[int, tuple[Batcher, Job]] = {}
+        self._streams: dict[int, Close] = {}
         # The loop keeps only a weak reference to a task.
         self._tasks: set[asyncio.Task[Any]] = set()
 
@@ -54,7 +56,7 @@ class Peer:
 
     def release_all(self) -> None:
         """Call this when its process has ended."""
-        for call in list(self._jobs):
+        for call in [*self._jobs, *self._streams]:
             self._answer(said.Cancel(call))
         for engine in list(self._held):
             self._answer(said.Released(engine))
@@ -71,6 +73,10 @@ class Peer:
             case said.Cancel() if message.call in self._jobs:
                 batcher, job = self._jobs.pop(message.call)
                 batcher.withdraw(job)
+            case said.Generate():
+                self._generate(message)
+            case said.Cancel() if message.call in self._streams:
+                self._streams.pop(message.call)()
             case said.Ask():
                 method = getattr(self._engines, message.method)
                 self._tasks.add(task := asyncio.create_task(method(*message.arguments)))
@@ -92,6 +98,19 @@ class Peer:
             return
         self._jobs[run.call] = batcher, job
         job.future.add_done_callback(partial(self._send_outputs, run.call, outputs))
+
+    def _generate(self, asked: said.Generate) -> None:
+        service, listener = self._held[asked.engine].service, partial(self._send_part, asked.call)
+        try:
+            self._streams[asked.call] = service.stream(asked.requests, listener)
+        except Exception as error:
+            self._send_error(asked.call, error)
+
+    def _send_part(self, call: int, news: Part | SerrateError) -> None:
+        if isinstance(news, SerrateError):
+            self._send_error(call, news)
+        else:
+            self.link.send(said.Tokens(call, news))
 
     def _send_outputs(self, call: int, packer: Packer, done: asyncio.Future[Result]) -> None:
         self._jobs.pop(call, None)

@@ -1,18 +1,21 @@
 """The repository of a front end, whose engines and statistics are in another process."""
 
 import asyncio
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 from ...engine_builder.batching.plan import Piece
+from ...engine_builder.batching.prompts import CheckedRequest
 from ...engine_builder.errors import SerrateError
 from ..core.executor import Result
 from ..core.gauges import Board
 from ..core.repository import Repository
 from ..core.service import Description
 from ..core.settings import Settings
+from ..core.streams import Close, Listener
 from . import link as said
 from .link import Link, Message, Packer, ToFrontEnd
 
@@ -23,6 +26,7 @@ class _Calls:
     def __init__(self, link: Link) -> None:
         self.link, self.new = link, count().__next__
         self._waiting: dict[int, asyncio.Future[Any]] = {}
+        self._listeners: dict[int, Listener] = {}
         self._future = asyncio.get_running_loop().create_future
 
     async def ask(self, question: said.Run | said.Ask) -> Any:
@@ -37,13 +41,32 @@ class _Calls:
             if self._waiting.pop(call, None) is not None:
                 self.link.send(said.Cancel(call))
         if isinstance(found, said.Failed):
-            kinds = {kind.__name__: kind for kind in _with_subclasses(SerrateError)}
-            raise kinds.get(found.kind, SerrateError)(found.message)
+            raise _error_of(found)
         return found
+
+    def stream(self, question: said.Generate, listener: Listener) -> Close:
+        self._listeners[question.call] = listener
+        self.link.send(question)
+        return partial(self._close, question.call)
 
     def receive(self, answer: said.Outputs | said.Answer | said.Failed) -> None:
         if (waiting := self._waiting.pop(answer.call, None)) and not waiting.cancelled():
             waiting.set_result(answer)
+        elif isinstance(answer, said.Failed) and answer.call in self._listeners:
+            self._listeners[answer.call](_error_of(answer))
+
+    def receive_tokens(self, tokens: said.Tokens) -> None:
+        if listener := self._listeners.get(tokens.call):
+            listener(tokens.part)
+
+    def _close(self, call: int) -> None:
+        del self._listeners[call]
+        self.link.send(said.Cancel(call))
+
+
+def _error_of(failed: said.Failed) -> SerrateError:
+    kinds = {kind.__name__: kind for kind in _with_subclasses(SerrateError)}
+    return kinds.get(failed.kind, SerrateError)(failed.message)
 
 
 def _with_subclasses(kind: type[SerrateError]) -> Iterator[type[SerrateError]]:
@@ -66,6 +89,10 @@ class RemoteHost:
         )
         outputs = self._outputs.unpack(found.outputs)
         return Result(outputs, found.non_finite, found.waited, found.computed)
+
+    def stream(self, requests: Sequence[CheckedRequest], listener: Listener) -> Close:
+        question = said.Generate(self._calls.new(), self._engine, [*requests])
+        return self._calls.stream(question, listener)
 
     async def close(self) -> None:
         self._calls.link.send(said.Released(self._engine))
@@ -111,6 +138,8 @@ class RemoteEngines(Repository[RemoteHost]):
         match message:
             case said.Outputs() | said.Answer() | said.Failed():
                 self._calls.receive(message)
+            case said.Tokens():
+                self._calls.receive_tokens(message)
             case said.Loaded():
                 self._take(message)
             case said.Start():

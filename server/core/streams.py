@@ -1,0 +1,157 @@
+"""How tokens get from a generator's thread to the requests that wait on the event loop."""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from queue import SimpleQueue
+from typing import TYPE_CHECKING, NamedTuple
+
+from ...engine_builder.batching.outputs import CompletionOutput, RequestOutput
+from ...engine_builder.batching.prompts import CheckedRequest
+from ...engine_builder.errors import SerrateError
+from .gauges import Gauges
+from .statistics import GenerationStatistics
+
+if TYPE_CHECKING:
+    from ...engine_builder.runtime.generation.generator import Generator
+    from ...engine_builder.runtime.generation.request import Request
+
+# The generator does not say when it admits a request, so a queue is counted this often.
+_RECOUNT_SECONDS = 0.01
+
+
+class Part(NamedTuple):
+    """What one step added to one of a request's prompts. Its last part is `finished`."""
+
+    prompt: int
+    outputs: list[CompletionOutput]
+    finished: bool
+
+
+Listener = Callable[[Part | SerrateError], None]
+# Ends a stream, whose listener hears no more. Whoever starts a stream must call it.
+Close = Callable[[], None]
+
+
+class Inbox:
+    """Keeps a request's parts until it reads them, so that the engine never waits for a client."""
+
+    def __init__(self, prompts: int) -> None:
+        self.unfinished = prompts
+        self._parts: list[Part] = []
+        self._error: SerrateError | None = None
+        self._has_news = asyncio.Event()
+
+    def put(self, news: Part | SerrateError) -> None:
+        if isinstance(news, SerrateError):
+            self._error = self._error or news
+        else:
+            self._parts.append(news)
+        self._has_news.set()
+
+    async def take(self) -> list[Part]:
+        """All that has come, which is at least one part."""
+        await self._has_news.wait()
+        self._has_news.clear()
+        if self._error is not None:
+            # The error that is kept must not get a traceback, which would form a cycle.
+            raise type(self._error)(*self._error.args)
+        parts, self._parts = self._parts, []
+        self.unfinished -= sum(part.finished for part in parts)
+        return parts
+
+
+class _Open:
+    __slots__ = ("has_tokens", "heard", "listener", "prompt")
+
+    def __init__(self, prompt: int, listener: Listener, now: float) -> None:
+        self.prompt, self.listener = prompt, listener
+        # When it was queued, and later when it last had a token.
+        self.heard, self.has_tokens = now, False
+
+
+class Streams:
+    """The requests of one generator. Only `_hear` runs off the event loop's thread."""
+
+    def __init__(
+        self,
+        generator: "Generator",
+        gauges: Gauges,
+        statistics: GenerationStatistics,
+        device_error: Callable[[], SerrateError | None],
+    ) -> None:
+        """`device_error` is asked after a failure, on the generator's thread."""
+        self._generator, self._gauges, self._statistics = generator, gauges, statistics
+        self._device_error = device_error
+        self._open: dict[Request, _Open] = {}
+        self._news: SimpleQueue[tuple[Request, RequestOutput | SerrateError]] = SimpleQueue()
+        self._is_woken, self._waiting = False, 0
+        self._recount: asyncio.TimerHandle | None = None
+        statistics.generators.add(generator)
+
+    def start(self, checked: Sequence[CheckedRequest], listener: Listener) -> Close:
+        """All the prompts are queued, or none. The caller makes the text."""
+        self._count_waiting()
+        self._gauges.require_room()
+        requests = [self._generator.prepare_checked(each, with_text=False) for each in checked]
+        hear = partial(self._hear, asyncio.get_running_loop())
+        self._generator.submit(requests, hear, stream=True)
+        now = time.perf_counter()
+        self._open |= {each: _Open(index, listener, now) for index, each in enumerate(requests)}
+        self._count_waiting()
+        return partial(self._cancel, requests)
+
+    def close(self) -> None:
+        self._statistics.generators.discard(self._generator)
+
+    def _cancel(self, requests: "list[Request]") -> None:
+        for request in requests:
+            if self._open.pop(request, None) is not None:
+                self._generator.cancel(request)
+
+    def _hear(
+        self,
+        loop: asyncio.AbstractEventLoop,
+        request: "Request",
+        outcome: RequestOutput | SerrateError,
+    ) -> None:
+        if isinstance(outcome, SerrateError):
+            outcome = self._device_error() or outcome
+        self._news.put((request, outcome))
+        # A step wakes the loop once, however many requests it served.
+        if not self._is_woken:
+            self._is_woken = True
+            loop.call_soon_threadsafe(self._deliver)
+
+    def _deliver(self) -> None:
+        self._is_woken = False
+        now, gaps, tokens = time.perf_counter(), set[float](), 0
+        for _ in range(self._news.qsize()):
+            request, outcome = self._news.get()
+            if (stream := self._open.get(request)) is None:
+                continue
+            if isinstance(outcome, SerrateError):
+                stream.listener(outcome)
+                continue
+            if stream.has_tokens:
+                gaps.add(now - stream.heard)
+            else:
+                self._statistics.first_token.observe(now - stream.heard)
+            stream.heard, stream.has_tokens = now, True
+            for output in outcome.outputs:
+                tokens += len(output.token_ids)
+            if outcome.finished:
+                del self._open[request]
+            stream.listener(Part(stream.prompt, outcome.outputs, outcome.finished))
+        self._statistics.record_step(gaps, tokens)
+
+    def _count_waiting(self) -> None:
+        """During a reload two generators share the gauge, so each adds only its own change."""
+        waiting = self._generator.usage().waiting
+        self._gauges.waiting += waiting - self._waiting
+        self._waiting = waiting
+        if self._recount is not None:
+            self._recount.cancel()
+        later = asyncio.get_running_loop().call_later
+        self._recount = later(_RECOUNT_SECONDS, self._count_waiting) if waiting else None
