@@ -123,6 +123,13 @@ def jagged_engine(folder):
 
 
 @pytest.fixture(scope="session")
+def chat_engine(folder):
+    from support.servers.generating import chat_engine
+
+    return chat_engine(folder)
+
+
+@pytest.fixture(scope="session")
 def server(request):
     names = ("pair", "types", "scalar", "text", "slow", "dense", "mixing", "leaky", "jagged")
     engines = [request.getfixturevalue(f"{name}_engine") for name in names]
