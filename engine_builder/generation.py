@@ -15,9 +15,9 @@ from .format.cases import write_cases
 from .format.catalog import Catalog, read_catalog
 from .format.config import EngineConfig, Limits, Range, TensorInfo
 from .format.dtypes import PRECISIONS
-from .format.generation import DECODER_IDS, INPUT_LEN, LOGITS, SEQ_LEN, GenerationConfig
+from .format.generation import GenerationConfig
 from .format.generation_defaults import read_generation_defaults, unhonoured_settings
-from .format.markers import IDS
+from .format.markers import DECODER_IDS, IDS, INPUT_LEN, LOGITS, SEQ_LEN
 from .graph.files import write_graph
 from .graph.ir import Graph
 from .graph.plugin_nodes import op_of

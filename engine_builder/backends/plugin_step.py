@@ -8,7 +8,7 @@ import torch
 
 from ...plugins import OPS
 from ...plugins.adapters.onnx_node import arguments_from_node, input_parameters
-from ..format.generation import IN_PLACE
+from ..format.markers import IN_PLACE
 from ..graph.conversions import tensor_from_array
 from ..graph.ir import Node, Tensor
 from ..graph.plugin_nodes import named_arguments, size_positions

@@ -7,18 +7,11 @@ import numpy as np
 import torch
 
 from ..errors import CheckError, InvalidInputs
-from ..format.cases import Case
+from ..format.cases import Case, checked_tokens
 from ..format.config import CheckRecord
 from ..format.dtypes import INT64
-from ..format.generation import (
-    DECODER_IDS,
-    INPUT_LEN,
-    LOGITS,
-    SEQ_LEN,
-    GenerationConfig,
-    checked_tokens,
-)
-from ..format.markers import IDS
+from ..format.generation import GenerationConfig
+from ..format.markers import DECODER_IDS, IDS, INPUT_LEN, LOGITS, SEQ_LEN
 from ..graph.edit import Editor, copy_graph, tidy
 from ..graph.ir import Graph
 from ..graph.shape_inference import annotate_shapes

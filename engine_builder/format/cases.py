@@ -13,7 +13,7 @@ from .dtypes import BF16, FP32, is_float
 
 # A prime, so that the rows of an input that repeats at this period all differ.
 _PERIOD = 32749
-_KEPT_VALUES = 2**15
+_KEPT_VALUES, _KEPT_LOGITS = 2**15, 512
 _LONG = "long"
 
 
@@ -61,6 +61,11 @@ def _spread(values: np.ndarray, count: int) -> np.ndarray:
         return values.flatten()
     edges = np.arange(count + 1) * values.size // count
     return values.flat[edges[:-1] + np.arange(count) * _PERIOD % np.diff(edges)]
+
+
+def checked_tokens(vocab_size: int) -> np.ndarray:
+    """The tokens whose logits are stored for an engine that generates."""
+    return np.linspace(0, vocab_size - 1, min(vocab_size, _KEPT_LOGITS), dtype=np.int64)
 
 
 def output_scales(cases: Sequence[Case]) -> dict[str, float]:

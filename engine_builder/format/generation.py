@@ -1,32 +1,8 @@
-"""What `config.json` says of an engine that generates, and the names in that engine's graph.
-
-The graph holds two programs on rows of tokens. The decoder gives `LOGITS`. The encoder, if there is
-one, gives the other outputs: caches that it has written its keys and values into.
-"""
+"""What `config.json` says of an engine that generates."""
 
 from dataclasses import dataclass, field
 
-import numpy as np
-
-from .dims import symbol
 from .generation_defaults import GenerationDefaults
-
-# The inputs and the output of the model's plain forward pass, beside those of a text engine.
-DECODER_IDS, LOGITS = "decoder_input_ids", "logits"
-# The lengths of the encoder's input and of the decoder's.
-INPUT_LEN, SEQ_LEN = "input_len", "seq_len"
-# The rows of logits, and the tokens that the cache has room for.
-PICKED, SLOTS = symbol("_picked"), symbol("_slots")
-# Inputs whose names begin so are caches, each [slots, 1, key heads, d + dv].
-CACHE = "cache_"
-# A node with this attribute overwrites its first input, and gives it as its result.
-IN_PLACE = "in_place"
-_CHECKED_TOKENS = 512
-
-
-def checked_tokens(vocab_size: int) -> np.ndarray:
-    """The tokens whose logits the check stores and compares."""
-    return np.linspace(0, vocab_size - 1, min(vocab_size, _CHECKED_TOKENS), dtype=np.int64)
 
 
 @dataclass

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from ..analysis.host_tensors import host_tensors
 from ..format.config import EngineConfig, Limits, Range
 from ..format.dims import parse_dim, size_of
-from ..format.generation import PICKED, GenerationConfig
-from ..format.markers import OFFSETS, RUNTIME_DOMAIN, TOKENS
+from ..format.generation import GenerationConfig
+from ..format.markers import OFFSETS, PICKED, RUNTIME_DOMAIN, TOKENS
 from ..graph.edit import Editor, graph_from_nodes, set_input
 from ..graph.ir import Graph, Node, Tensor
 from ..graph.walk import ancestors, free_inputs, is_constant, names, producer, unique

@@ -12,7 +12,8 @@ from ..batching.merge import find_merging
 from ..errors import CheckError, EngineError, InputError, first_line
 from ..format.cases import Case, LongCase, error_of, output_scales
 from ..format.config import CheckRecord, EngineConfig, LongCheck, Merging, OutputError
-from ..format.generation import LOGITS, GenerationConfig
+from ..format.generation import GenerationConfig
+from ..format.markers import LOGITS
 from ..graph.conversions import TORCH_FROM_NUMPY
 from .assemble import device_name
 from .engine import Engine

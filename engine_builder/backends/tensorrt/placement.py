@@ -8,7 +8,7 @@ from ....plugins.op import Op
 from ...format.config import Ranges
 from ...format.dims import Dim, is_known
 from ...format.dtypes import BOOL, FLOATS, INT32, INT64
-from ...format.generation import SLOTS
+from ...format.markers import SLOTS
 from ...graph.control_flow import holds_plugins, is_control
 from ...graph.edit import Editor, copy_graph
 from ...graph.ir import Graph, Node

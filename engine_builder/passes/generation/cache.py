@@ -11,8 +11,7 @@ from functools import cache
 
 from ....plugins.op import NAMESPACE
 from ...format.dtypes import INT32
-from ...format.generation import CACHE, IN_PLACE, PICKED, SLOTS
-from ...format.markers import OFFSETS, TOKENS
+from ...format.markers import CACHE, IN_PLACE, OFFSETS, PICKED, SLOTS, TOKENS
 from ...graph.edit import Editor, redirect, set_input, tidy
 from ...graph.ir import Tensor
 from ...graph.plugin_nodes import named_arguments

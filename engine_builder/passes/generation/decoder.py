@@ -12,9 +12,8 @@ from ...analysis.value_rules import input_rules
 from ...errors import BuildError
 from ...format.config import Limits, TensorInfo
 from ...format.dims import dim_text
-from ...format.generation import LOGITS
 from ...format.layout import BatchLayout
-from ...format.markers import OFFSETS, TOKENS
+from ...format.markers import LOGITS, OFFSETS, TOKENS
 from ...graph.edit import Editor, copy_graph, tidy
 from ...graph.ir import Graph, Node, Tensor
 from ...graph.plugin_nodes import set_argument

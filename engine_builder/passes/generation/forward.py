@@ -8,8 +8,7 @@ from typing import NamedTuple
 from ...errors import BuildError
 from ...format.dims import symbol
 from ...format.dtypes import INT64
-from ...format.generation import DECODER_IDS, INPUT_LEN, LOGITS, SEQ_LEN
-from ...format.markers import IDS
+from ...format.markers import DECODER_IDS, IDS, INPUT_LEN, LOGITS, SEQ_LEN
 from ...graph.edit import Editor, redirect, tidy
 from ...graph.ir import Graph, Tensor
 from ...graph.walk import names

@@ -6,4 +6,6 @@ model.py       runs a step on the device, with steps.py for its CUDA graphs
 batch.py       what one step works on
 cache.py       the pages of keys and values
 request.py     a prompt, checked, with its progress
+
+verify.py runs the check through `model.py`.
 """

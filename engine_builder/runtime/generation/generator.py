@@ -20,7 +20,8 @@ from ...errors import EngineError, InputError, SerrateError, first_line
 from ...exact_arithmetic import exact_arithmetic
 from ...format.catalog import Catalog
 from ...format.dims import Sizes
-from ...format.generation import CACHE, GenerationConfig
+from ...format.generation import GenerationConfig
+from ...format.markers import CACHE
 from ...graph.ir import Graph
 from ..decoding import Sampler
 from ..parts import ENCODER, MAIN

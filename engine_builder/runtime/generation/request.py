@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from ...batching.detokenizer import Detokenizer
@@ -36,7 +37,7 @@ class Request:
     # How many tokens of each sequence have been given to the decoder.
     length: int = 0
 
-    @property
+    @cached_property
     def prompt_token_ids(self) -> list[int]:
         return list(self.source or self.search.prompt)
 

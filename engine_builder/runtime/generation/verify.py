@@ -11,10 +11,10 @@ from ...batching.resolved_params import DecodingLimits, resolve_params
 from ...batching.sampling_params import SamplingParams
 from ...errors import CheckError
 from ...exact_arithmetic import exact_arithmetic
-from ...format.cases import Case
-from ...format.generation import DECODER_IDS, LOGITS, GenerationConfig, checked_tokens
+from ...format.cases import Case, checked_tokens
+from ...format.generation import GenerationConfig
 from ...format.generation_defaults import GenerationDefaults
-from ...format.markers import IDS
+from ...format.markers import DECODER_IDS, IDS, LOGITS
 from ..decoding import start_search
 from .batch import Batch
 from .cache import PAGE_SIZE

@@ -3,8 +3,7 @@
 from pathlib import Path
 
 from ...errors import BuildError
-from ...format.generation import DECODER_IDS
-from ...format.markers import IDS, MASK
+from ...format.markers import DECODER_IDS, IDS, MASK
 from ...graph.edit import redirect, tidy
 from ...graph.ir import Graph
 from ...graph.walk import names

@@ -8,8 +8,7 @@ import torch
 import transformers
 
 from ...errors import BuildError
-from ...format.generation import DECODER_IDS, INPUT_LEN, LOGITS, SEQ_LEN
-from ...format.markers import IDS, MASK
+from ...format.markers import DECODER_IDS, IDS, INPUT_LEN, LOGITS, MASK, SEQ_LEN
 from ..text.model import MODEL_OPTIONS, Named, Origin, export_named
 from ..text.quiet import libraries_quiet
 from .files import GenerationFiles

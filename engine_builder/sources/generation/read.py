@@ -42,22 +42,27 @@ def read_generator(
     if not is_text_model(model):
         if is_torch_file(Path(name)):
             raise BuildError(f"{name!r} is TorchScript, which cannot generate; export it to ONNX")
-        paths, tokenizer = [Path(name)], options.tokenizer
-    elif options.tokenizer is None and (paths := exported_files(name)):
-        tokenizer = name
-    else:
-        origin, path = open_origin(name, options, scratch / "files"), scratch / "model.onnx"
-        # Only now, as transformers takes seconds to import.
-        from .pretrained import export_forward, with_tokenizer
+        return _read_exported([Path(name)], options.tokenizer, options, scratch)
+    if options.tokenizer is None and (paths := exported_files(name)):
+        return _read_exported(paths, name, options, scratch)
+    origin, path = open_origin(name, options, scratch / "files"), scratch / "model.onnx"
+    # Only now, as transformers takes seconds to import.
+    from .pretrained import export_forward, with_tokenizer
 
-        files = with_tokenizer(read_files(name), origin, needed=False)
-        export_forward(origin, path)
-        return read_source(path), files
-    files = read_files(os.fspath(tokenizer or paths[0].parent))
-    if tokenizer is not None:
-        origin = open_origin(
-            str(paths[0]), replace(options, tokenizer=tokenizer), scratch / "files"
-        )
+    files = with_tokenizer(read_files(name), origin, needed=False)
+    export_forward(origin, path)
+    return read_source(path), files
+
+
+def _read_exported(
+    paths: list[Path], folder: str | PathLike[str] | None, options: BuildOptions, scratch: Path
+) -> tuple[Graph, GenerationFiles]:
+    """`folder` has the tokenizer and the settings. Without one, settings may be beside the file."""
+    origin = None
+    if folder is not None:
+        origin = open_origin(str(paths[0]), replace(options, tokenizer=folder), scratch / "files")
+    files = read_files(os.fspath(folder or paths[0].parent))
+    if origin is not None:
         from .pretrained import with_tokenizer
 
         files = with_tokenizer(files, origin, needed=options.tokenizer is not None)
