@@ -1,11 +1,10 @@
 """What a model that takes text is served for."""
 
 from ...engine_builder.format.config import EngineConfig
-from ...engine_builder.format.generation import LOGITS
 from ...engine_builder.format.tasks import TASKS, Task
 
 GENERATE = "generate"
-SERVED_TASKS = TASKS | {GENERATE: Task(LOGITS, True, "/v1/completions", "a model that generates")}
+SERVED_TASKS = TASKS | {GENERATE: Task("logits", True, "/v1/completions", "a model that generates")}
 
 
 def task_of(config: EngineConfig) -> str | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from ...batching.outputs import RequestOutput
 from ...errors import SerrateError
@@ -24,7 +25,7 @@ class Request:
     # How many tokens of each sequence have been given to the decoder.
     length: int = 0
 
-    @property
+    @cached_property
     def prompt_token_ids(self) -> list[int]:
         return list(self.source or self.search.prompt)
 
