@@ -88,7 +88,8 @@ class _Logits(torch.nn.Module):
         return self.model(input_ids=ids, use_cache=False, **more).logits
 
 
-def _build(bench: Bench, work: Work) -> Path:
+def build_seeded(bench: Bench, work: Work, **options: Any) -> Path:
+    """`options` replace the usual ones of the build."""
     model, folder = work.model(bench.device, "eager").cpu(), bench.folder / work.name
     names = ["input_ids", "decoder_input_ids"][: 1 + model.config.is_encoder_decoder]
     model.generation_config.save_pretrained(folder)
@@ -104,9 +105,8 @@ def _build(bench: Bench, work: Work) -> Path:
     )
     prompt, new = work.sizes
     limits = {"max_input_len": prompt, "max_seq_len": new + (1 if len(names) > 1 else prompt)}
-    return engine_builder.build_engine(
-        folder / "model.onnx", task="generate", backend="torch", precision="bf16", **limits
-    )
+    usual = {"task": "generate", "backend": "torch", "precision": "bf16", **limits}
+    return engine_builder.build_engine(folder / "model.onnx", **usual | options)
 
 
 def _timed(call: Callable[[], Any], device: str) -> Row:
@@ -135,7 +135,7 @@ def _step_bytes(work: Work, batch: int) -> int:
 
 def serrate(bench: Bench, work: Work) -> None:
     """A step is the difference between a call and one that stops after its first token."""
-    with engine_builder.load_engine(_build(bench, work), kv_cache_size=2**33) as engine:
+    with engine_builder.load_engine(build_seeded(bench, work), kv_cache_size=2**33) as engine:
         (error,), new = engine.config.check.errors.values(), work.sizes[1]
         checked = {"error": error.engine, "allowed": error.allowed}
         with bench.alone():
