@@ -55,8 +55,8 @@ def _eager(build: Build) -> Job:
     return Job(f"{build.model} eager", eager, (build.model, build.workloads))
 
 
-def _served(build: Build) -> Job:
-    return Job(f"{build.name} serve", serve, (build,))
+def _served(build: Build, *after: Build) -> Job:
+    return Job(f"{build.name} serve", serve, (build, [f"{each.name} run" for each in after]))
 
 
 def _compiled(build: Build) -> list[Job]:
@@ -95,6 +95,7 @@ def jobs_by_part(tiny: bool) -> dict[str, list[Job]]:
     varied = [Workload(2, 70, True)] if tiny else [*WORKLOADS[1:3], Workload(2, 8192)]
     hardware = Job("ceilings", ceilings, ceiling_sizes)
     on_tensorrt = replace(base, backend="tensorrt")
+    in_fp16 = replace(on_tensorrt, precision="fp16")
     long = [replace(base, workloads=[Workload(1, n)], check=False, tag=str(n)) for n in lengths]
     # The check takes most of this size's build, and the timings need not wait for it.
     quick_xxl = replace(xxl, check=False, tag="unchecked")
@@ -112,9 +113,9 @@ def jobs_by_part(tiny: bool) -> dict[str, list[Job]]:
         "ranker": ranker_jobs(tiny),
         "tensorrt": [
             *_timed(on_tensorrt),
-            *_timed(replace(on_tensorrt, precision="fp16")),
+            *_timed(in_fp16),
             *_stock_tensorrt(base),
-            _served(on_tensorrt),
+            _served(on_tensorrt, on_tensorrt, in_fp16),
             hardware,
         ],
         "attention": [

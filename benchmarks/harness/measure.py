@@ -1,6 +1,8 @@
 """Time, error and memory, each as the fields of a result row."""
 
+import os
 import resource
+import subprocess
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -88,6 +90,16 @@ def peak_host_bytes() -> int:
 def peak_gpu_bytes(device: str) -> int | None:
     """The most that PyTorch's allocator has held in this process, CUDA graph pools included."""
     return None if device == "cpu" else torch.cuda.max_memory_reserved()
+
+
+def held_gpu_bytes(device: str) -> int | None:
+    """All that this process holds on the GPU now, by the driver's count."""
+    if device == "cpu":
+        return None
+    query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
+    lines = subprocess.check_output(query, text=True).splitlines()
+    mebibytes = dict(line.split(", ") for line in lines).get(str(os.getpid()))
+    return None if mebibytes is None else int(mebibytes) * 2**20
 
 
 def with_peak(function: Callable[[], Any], device: str) -> tuple[Any, int | None]:

@@ -13,7 +13,7 @@ import torch
 from serrate import engine_builder  # pyright: ignore[reportMissingImports]
 
 from ..harness.job import Bench
-from ..harness.measure import peak_gpu_bytes, peak_host_bytes, timed, with_peak
+from ..harness.measure import held_gpu_bytes, peak_gpu_bytes, peak_host_bytes, timed, with_peak
 from .encoders import OUTPUT, SIZES, Workload, export, export_large
 from .reference import checked, model_for
 
@@ -115,8 +115,8 @@ def _warm_calls(bench: Bench, build: Build, path: Path) -> list[Callable[[], Any
         engine=build.name,
         seconds=seconds,
         host_bytes=host_bytes,
-        # TensorRT holds its weights outside PyTorch's allocator.
-        gpu_bytes=peak_gpu_bytes(bench.device) if build.backend == "torch" else None,
+        # TensorRT holds its weights and contexts outside PyTorch's allocator.
+        gpu_bytes=(peak_gpu_bytes if build.backend == "torch" else held_gpu_bytes)(bench.device),
         graphs=engine.graph_count,
         check=engine.config.check.status,
     )

@@ -1,5 +1,6 @@
 """Requests to a real `serve-engine` on loopback, compared with `engine.run`."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -21,7 +22,10 @@ def _infer(server: Server, inputs: dict[str, torch.Tensor]) -> np.ndarray:
     return server.infer("model", {name: value.numpy() for name, value in inputs.items()})
 
 
-def serve(bench: Bench, build: Build) -> None:
+def serve(bench: Bench, build: Build, after: Sequence[str] = ()) -> None:
+    """It loads the engine twice, so `after` may name jobs that must first give their memory back."""
+    for job in after:
+        bench.need(job)
     path, requests = built_engine(bench, build), []
     with serrate_server(path) as server:
         engine = engine_builder.load_engine(path, bench.device)
