@@ -23,7 +23,7 @@ def _infer(server: Server, inputs: dict[str, torch.Tensor]) -> np.ndarray:
 
 
 def serve(bench: Bench, build: Build, after: Sequence[str] = ()) -> None:
-    """It loads the engine twice, so `after` may name jobs that must first give their memory back."""
+    """It loads the engine twice, so `after` may name jobs that must first free the GPU."""
     for job in after:
         bench.need(job)
     path, requests = built_engine(bench, build), []
