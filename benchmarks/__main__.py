@@ -17,6 +17,7 @@ from .tables.pages import page_with_tables, read_parts
 RESULTS = Path(__file__).parent / "results"
 DOCS = Path(__file__).parent.parent / "docs"
 _SECONDS_ALONE = 180
+_CPU_PARTS = ["cpu", "overhead", "soak", "generate-cpu", "streaming-soak", "agreement"]
 
 
 def _arguments(argv: list[str] | None) -> argparse.Namespace:
@@ -31,7 +32,7 @@ def _arguments(argv: list[str] | None) -> argparse.Namespace:
     cores = len(os.sched_getaffinity(0))
     add("--processes", type=int, default=cores, help="jobs that prepare at once (%(default)s)")
     options = parser.parse_args(argv)
-    possible = known if options.tiny or has_gpu() else ["cpu", "overhead", "soak"]
+    possible = known if options.tiny or has_gpu() else _CPU_PARTS
     for part in options.parts:
         if part not in known:
             parser.error(f"there is no part {part!r}; choose from {', '.join(known)}")

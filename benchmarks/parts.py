@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from .generation.jobs import generation_parts
 from .harness.ceilings import ceilings
 from .harness.job import Job
 from .models.cpu import cpu
@@ -136,6 +137,7 @@ def jobs_by_part(tiny: bool) -> dict[str, list[Job]]:
         ],
         "cpu": [Job("cpu", cpu, on_cpu)],
         **server_parts(tiny),
+        **generation_parts(tiny, hardware),
     }
 
 

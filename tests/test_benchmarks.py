@@ -78,11 +78,12 @@ def test_the_deadline_ends_a_job_that_never_would(tmp_path):
 
 def test_parts_run_at_toy_sizes_and_fill_the_page(tmp_path):
     # torch.compile takes half a minute on the CPU, and TensorRT needs a GPU.
-    # The parts that load the server need wrk.
+    # The parts that load the server need wrk or take long, as do those with pretrained weights.
+    left_out = {"tensorrt", "server", "overhead", "soak", "streaming", "streaming-soak"}
     parts = {
         part: [job for job in jobs if "compile" not in job.name]
         for part, jobs in jobs_by_part(tiny=True).items()
-        if part not in ("tensorrt", "server", "overhead", "soak")
+        if part not in left_out | {"generate-cpu", "agreement"}
     }
     names = {part: [job.name for job in jobs] for part, jobs in parts.items()}
     recorder = Recorder(tmp_path / "results", names)

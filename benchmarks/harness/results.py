@@ -19,6 +19,7 @@ _PACKAGES = (
     "triton",
     "transformers",
     "onnxruntime",
+    "ctranslate2",
     "nvidia-cudnn-cu13",
     "nvidia-cudnn-cu12",
     "tensorrt",

@@ -7,6 +7,7 @@ from pathlib import Path
 from ..harness.results import Results, is_wrong
 from .cells import Lines, Parts, error_of
 from .contests import CONTEST_TABLES
+from .generation import GENERATION_TABLES
 from .models import MODEL_TABLES
 from .ops import OP_TABLES
 from .server import SERVER_TABLES
@@ -49,6 +50,7 @@ def _problems(parts: Parts) -> Lines:
 
 TABLES = {
     **CONTEST_TABLES,
+    **GENERATION_TABLES,
     **MODEL_TABLES,
     **OP_TABLES,
     **SERVER_TABLES,

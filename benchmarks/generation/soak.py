@@ -1,19 +1,15 @@
 """Many streams from a tiny model, a fifth of them dropped midway. No page or memory may leak."""
 
-import argparse
 import asyncio
-import json
-import sys
-import tempfile
 import time
-from pathlib import Path
+from dataclasses import replace
 
 from serrate import engine_builder  # pyright: ignore[reportMissingImports]
 
-from ..generation import MODELS, Work
-from ..harness.job import Bench, Row
-from .process import serrate_server
+from ..harness.job import Bench
+from ..server.process import serrate_server
 from .prompts import Asked, draw_requests, engine_with_words, generated, metric, stream
+from .seeded import Work
 
 # A prime, so that each request is sometimes among the dropped.
 _DISTINCT = 499
@@ -39,8 +35,11 @@ async def _count_wrong(
     return sum(await asyncio.gather(*(client() for _ in range(clients))))
 
 
-def streaming_soak(bench: Bench, work: Work, count: int, clients: int, workers: int) -> Row:
-    path, requests = engine_with_words(bench, work), draw_requests(work, _DISTINCT)
+def streaming_soak(bench: Bench, count: int, clients: int, workers: int) -> None:
+    """On the CPU in fp32, where a request's text is the same in any batch."""
+    work = Work("flan-t5-base", tiny=True)
+    path = engine_with_words(replace(bench, device="cpu"), work, "soak")
+    requests = draw_requests(work, _DISTINCT)
     with engine_builder.load_engine(path) as engine:
         cases = [*zip(requests, generated(engine, requests), strict=True)]
     with serrate_server(path, _CACHE, f"--workers={workers}") as server:
@@ -49,38 +48,19 @@ def streaming_soak(bench: Bench, work: Work, count: int, clients: int, workers: 
         for tenth in range(10):
             numbers = range(count * tenth // 10, count * (tenth + 1) // 10)
             wrong += asyncio.run(_count_wrong(server.port, cases, numbers, clients))
-            resident.append(round(sum(server.resident_bytes(of=pid) for pid in processes) / 1e6))
+            resident.append(sum(server.resident_bytes(of=pid) for pid in processes))
         # The last clients to leave may not have been noticed yet.
         time.sleep(1)
         held = {name: metric(server, name) for name in _HELD}
-        return {
-            "requests": count,
+        bench.record(
+            workload="soak",
+            requests=count,
             # One that leaves as its last token is written counts as answered.
-            "answered": metric(server, "requests_total", status="200"),
-            "cancelled": metric(server, "requests_total", status="499"),
-            "wrong": wrong,
-            "kv_cache_pages": metric(server, "kv_cache_pages"),
+            answered=metric(server, "requests_total", status="200"),
+            cancelled=metric(server, "requests_total", status="499"),
+            wrong=wrong,
+            kv_cache_pages=metric(server, "kv_cache_pages"),
             **held,
-            "resident_mb_after_each_tenth": resident,
-            "agrees": not wrong and not any(held.values()),
-        }
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("requests", type=int)
-    parser.add_argument("--model", choices=MODELS, default="flan-t5-base", help="at toy sizes")
-    parser.add_argument("--clients", type=int, default=64)
-    parser.add_argument("--workers", type=int, default=2)
-    options = parser.parse_args()
-    if options.requests < 10 or options.clients < 1:
-        parser.error("give at least 10 requests and 1 client")
-    with tempfile.TemporaryDirectory(prefix="serrate-soak-") as folder:
-        bench, work = Bench(Path(folder), "cpu", print), Work(options.model, tiny=True)
-        row = streaming_soak(bench, work, options.requests, options.clients, options.workers)
-    print(json.dumps(row))
-    return 0 if row["agrees"] else 1
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+            resident_bytes=resident,
+            agrees=not wrong and not any(held.values()),
+        )

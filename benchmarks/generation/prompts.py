@@ -15,9 +15,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from serrate import engine_builder  # pyright: ignore[reportMissingImports]
 
-from ..generation import Work, build_seeded
 from ..harness.job import Bench
-from .process import Server
+from ..server.process import Server
+from .seeded import Work, build_seeded
 
 # The median and the most tokens of a prompt, and of a reply, at real and at toy sizes.
 _LENGTHS = {False: ((64, 512), (48, 256)), True: ((8, 32), (12, 48))}
@@ -50,12 +50,12 @@ class Streamed(NamedTuple):
         return text, last["usage"]["completion_tokens"]
 
 
-def engine_with_words(bench: Bench, work: Work) -> Path:
+def engine_with_words(bench: Bench, work: Work, use: str) -> Path:
     """Each token is a word, such as `w17`."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
-    model, folder = work.model("meta"), bench.folder / "tokenizer"
+    model, folder = work.model("meta"), bench.folder / f"tokenizer-{use}"
     words = {f"▁w{token}": token for token in range(model.config.vocab_size)}
     backend = Tokenizer(models.WordLevel(words, "▁w0"))
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
@@ -66,7 +66,7 @@ def engine_with_words(bench: Bench, work: Work) -> Path:
     options = {"tokenizer": folder, "max_input_len": prompt, "max_seq_len": prompt + new}
     if bench.device == "cpu":
         options |= {"backend": "onnxruntime", "precision": "fp32"}
-    return build_seeded(bench, work, **options)
+    return build_seeded(bench, work, use, **options)
 
 
 def draw_requests(work: Work, count: int) -> list[Asked]:

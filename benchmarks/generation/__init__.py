@@ -1,0 +1,1 @@
+"""Generation: the whole call, streaming, a soak, and pretrained models beside transformers."""
