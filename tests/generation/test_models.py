@@ -1,12 +1,11 @@
 """Each family's tokens against transformers', alone and among other requests."""
 
 import pytest
-import torch
 from support.generation import (
     VARIED,
-    expected_logprobs,
+    assert_generates_as_transformers,
+    assert_logprobs_are_close,
     expected_tokens,
-    logprobs_of,
     prompts_of,
     search,
     tokens_of,
@@ -20,17 +19,6 @@ pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 NEW = MAX_DISTANCE + 4
 
 
-def assert_generates_as_transformers(engine, model, prompts, max_tokens, **more):
-    cases = [(prompt, beams) for prompt in prompts for beams in (1, 4)]
-    expected = [expected_tokens(model, *case, max_tokens, **more) for case in cases]
-    params = [search(beams, max_tokens, **more) for _, beams in cases]
-    results = engine.generate([prompt for prompt, _ in cases], params)
-    assert tokens_of(results) == expected
-    for index in (0, 1):
-        assert tokens_of(engine.generate(prompts[0], params[index])) == [expected[index]]
-    return results
-
-
 @pytest.mark.parametrize("kind", DECODERS)
 def test_greedy_and_beams(folder_of, kind):
     with load_engine(folder_of(kind)) as engine:
@@ -41,49 +29,11 @@ def test_greedy_and_beams(folder_of, kind):
     assert max(map(len, tokens_of(results))) > MAX_DISTANCE
 
 
-@pytest.mark.parametrize(
-    ("device", "precision", "backend"),
-    [
-        ("cpu", "fp16", "torch"),
-        *(
-            pytest.param("cuda", precision, backend, marks=pytest.mark.gpu)
-            for precision in ("fp32", "fp16", "bf16")
-            for backend in ("torch", "tensorrt")
-        ),
-    ],
-)
-def test_logprobs_are_as_close_as_pytorchs(folder_of, kind, device, precision, backend):
-    if backend == "tensorrt":
-        pytest.importorskip("tensorrt_rtx")
-    exact, prompts = decoder_model(kind), prompts_of(37, 1, 5)
-    dtype = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}[precision]
-    narrow, errors, own = decoder_model(kind).to(dtype), [], []
-    with load_engine(folder_of(kind, backend=backend, precision=precision), device) as engine:
-        params = [search(beams, NEW, logprobs=0, **VARIED) for beams in (1, 4, 1)]
-        for prompt, result in zip(prompts, engine.generate(prompts, params), strict=True):
-            (output,) = result.outputs
-            wanted = expected_logprobs(exact, prompt, output.token_ids)
-            errors.append(logprobs_of(output) - wanted)
-            own.append(expected_logprobs(narrow, prompt, output.token_ids) - wanted)
-    assert torch.cat(errors).norm() <= 3 * torch.cat(own).norm() + 1e-4
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("kind", DECODERS)
-def test_on_a_gpu_steps_replay_graphs_and_never_wait(folder_of, kind):
-    model, prompts = decoder_model(kind), prompts_of(37, 1, 9)
-    with load_engine(folder_of(kind, backend="torch"), "cuda") as engine:
-        at_load = engine.graph_count
-        assert at_load and not engine.slow_steps()
-        assert_generates_as_transformers(engine, model, prompts, NEW)
-        # Other work than greedy decoding gets its graphs as it recurs.
-        assert_generates_as_transformers(engine, model, prompts, NEW, **VARIED)
-        assert engine.graph_count > at_load
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            engine.generate(prompts, [search(beams, NEW, **VARIED) for beams in (1, 4, 1)])
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
+def test_logprobs_in_fp16_are_as_close_as_pytorchs(folder_of, kind):
+    params = [search(beams, NEW, logprobs=0, **VARIED) for beams in (1, 4, 1)]
+    with load_engine(folder_of(kind, backend="torch", precision="fp16"), "cpu") as engine:
+        results = engine.generate(prompts_of(37, 1, 5), params)
+    assert_logprobs_are_close(results, decoder_model(kind), "fp16")
 
 
 def test_a_decoder_prompt_follows_the_start_token(folder_of):

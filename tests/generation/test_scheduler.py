@@ -5,12 +5,11 @@ import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from support.generation import VARIED, expected_tokens, prompts_of, search, tokens_of
+from support.generation import VARIED, expected_tokens, pad_steps, prompts_of, search, tokens_of
 from support.models.decoders import decoder_model
 
 from serrate.engine_builder import EngineError, InputError, SamplingParams, load_engine
@@ -49,21 +48,8 @@ def joined(parts, index=0):
     return [token for output in outputs for token in output.token_ids]
 
 
-class PaddedSteps:
-    """In place of CUDA graphs: it runs each step at its bucket's sizes, after a capture's run."""
-
-    def __init__(self, runner):
-        self._runner = runner
-
-    def find(self, sizes):
-        program, buckets = self._runner.program, self._runner.buckets
-        inputs = buckets.inputs(bucket := buckets.bucket(sizes), ())
-        program(*inputs)
-        return SimpleNamespace(bucket=bucket, replay=lambda: program(*inputs))
-
-
 def test_padding_to_buckets_and_running_ahead_change_no_token(engine):
-    prompts, model = prompts_of(37, 1, 9, 20, 3, 5), engine.generator.model
+    prompts = prompts_of(37, 1, 9, 20, 3, 5)
     (plain,) = tokens_of(engine.generate(prompts[0], GREEDY))
     params = [
         search(1, 12, stop_token_ids=[plain[4]], **VARIED),
@@ -74,8 +60,7 @@ def test_padding_to_buckets_and_running_ahead_change_no_token(engine):
         GREEDY,
     ]
     alone = [engine.generate(*pair)[0].outputs for pair in zip(prompts, params, strict=True)]
-    for runner in filter(None, (model.encoder, model.decoder)):
-        runner.graphs = PaddedSteps(runner)
+    pad_steps(engine)
     scheduler, _, heard = by_hand(engine, prompts, params, runs_ahead=True)
     finish(scheduler)
     for outputs, parts in zip(alone, heard.values(), strict=True):

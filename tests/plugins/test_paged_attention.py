@@ -67,17 +67,30 @@ def test_a_long_cache_is_split_among_programs(run_kernel, name):
     assert_matches(run_kernel("paged_attention", *paged, **terms), plain, keys, terms)
 
 
+# The queries and the keys of each sequence.
+BATCHES = {
+    "split": ([1], [3000]),
+    "steps": ([1] * 300, [*range(1, 301)]),
+    "prompts": ([700, 1, 130], [700, 577, 900]),
+}
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("d", [64, 128, 256])
+@pytest.mark.parametrize("batch", BATCHES)
 @pytest.mark.parametrize(
-    ("queries", "keys"),
-    [([1], [3000]), ([1] * 300, [*range(1, 301)]), ([700, 1, 130], [700, 577, 900])],
-    ids=["split", "steps", "prompts"],
+    ("name", "d", "dtype"),
+    [
+        ("t5", 64, torch.bfloat16),
+        ("t5", 128, torch.float32),
+        ("cross", 64, torch.float16),
+        ("grouped", 128, torch.bfloat16),
+        ("grouped", 256, torch.float16),
+        ("window", 64, torch.float32),
+    ],
+    ids=str,
 )
-@pytest.mark.parametrize("name", ["t5", "grouped"])
-def test_at_the_sizes_of_real_models(name, queries, keys, d, dtype):
-    key_heads, _, terms = VARIANTS[name]
+def test_at_the_sizes_of_real_models(name, d, dtype, batch):
+    (key_heads, _, terms), (queries, keys) = VARIANTS[name], BATCHES[batch]
     terms = terms | {"scale": d**-0.5}
     plain, paged = scattered(queries, keys, key_heads, 1, dtype, d, d)
     moved = {key: x.cuda() if isinstance(x, torch.Tensor) else x for key, x in terms.items()}

@@ -1,7 +1,9 @@
 """Engines of the tiny decoders, and what transformers generates."""
 
+import copy
 import random
 import shutil
+from types import SimpleNamespace
 
 import torch
 from support.models.decoders import decoder_model, decoder_onnx
@@ -59,6 +61,50 @@ def expected_logprobs(model, prompt, tokens):
     return logits.float().log_softmax(1)[range(len(tokens)), tokens]
 
 
-def logprobs_of(output):
+def _logprobs_of(output):
     pairs = zip(output.logprobs, output.token_ids, strict=True)
     return torch.tensor([each[token] for each, token in pairs])
+
+
+def assert_generates_as_transformers(engine, model, prompts, max_tokens, **more):
+    cases = [(prompt, beams) for prompt in prompts for beams in (1, 4)]
+    expected = [expected_tokens(model, *case, max_tokens, **more) for case in cases]
+    params = [search(beams, max_tokens, **more) for _, beams in cases]
+    results = engine.generate([prompt for prompt, _ in cases], params)
+    assert tokens_of(results) == expected
+    for index in (0, 1):
+        assert tokens_of(engine.generate(prompts[0], params[index])) == [expected[index]]
+    return results
+
+
+def assert_logprobs_are_close(results, model, precision):
+    """As close to the model's in fp32 as its own are in that precision."""
+    dtype = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}[precision]
+    cases = [(result.prompt_token_ids, result.outputs[0].token_ids) for result in results]
+    exact, own = (
+        torch.cat([expected_logprobs(each, *case) for case in cases])
+        for each in (model, copy.deepcopy(model).to(dtype))
+    )
+    found = torch.cat([_logprobs_of(result.outputs[0]) for result in results])
+    # The last term is the least that the build's check allows.
+    assert (found - exact).norm() <= 3 * (own - exact).norm() + 5e-5 * exact.norm()
+
+
+class _PaddedSteps:
+    """In place of CUDA graphs: it runs each step at its bucket's sizes, after a capture's run."""
+
+    def __init__(self, runner):
+        self._runner, self._met = runner, set()
+
+    def find(self, sizes):
+        program, buckets = self._runner.program, self._runner.buckets
+        inputs = buckets.inputs(bucket := buckets.bucket(sizes), ())
+        if (key := tuple(bucket.values())) not in self._met:
+            self._met.add(key)
+            program(*inputs)
+        return SimpleNamespace(bucket=bucket, replay=lambda: program(*inputs))
+
+
+def pad_steps(engine):
+    for runner in filter(None, (engine.generator.model.encoder, engine.generator.model.decoder)):
+        runner.graphs = _PaddedSteps(runner)
