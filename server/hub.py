@@ -87,12 +87,9 @@ class CachedEngine:
         if made := config.generation:
             limits = f"{made.max_batch_size} sequences a step, {made.max_input_len} tokens a prompt"
         else:
-            limits = (
-                f"{self._recipe.max_batch_size} texts and {config.limits.max_num_tokens} tokens"
-            )
-            limits += " a run" + (
-                f", {config.text.max_length} tokens a text" if config.text else ""
-            )
+            texts, tokens = self._recipe.max_batch_size, config.limits.max_num_tokens
+            length = f", {config.text.max_length} tokens a text" if config.text else ""
+            limits = f"{texts} texts and {tokens} tokens a run{length}"
         _say(
             f"Chose for {self._model} on {self.gpu or 'CPU'}: {config.backend}, "
             f"{config.precision}; at most {limits}; cached in {self.folder}"

@@ -81,9 +81,8 @@ def serve(
 def _print_routes(engines: Engines, url: str) -> None:
     for name, service in dict(engines.loaded).items():
         if service.generation is not None:
-            routes = f"{url}/v1/completions" + " or /v1/chat/completions" * bool(
-                service.generation.chat
-            )
+            more = " or /v1/chat/completions" if service.generation.chat else ""
+            routes = f"{url}/v1/completions{more}"
         else:
             more = f" or {service.config.text.route}" if service.config.text else ""
             routes = f"{url}/v2/models/{quote(name)}/infer{more}"

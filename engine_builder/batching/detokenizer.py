@@ -32,7 +32,8 @@ class TextStream:
         self, detokenizer: Detokenizer, prompt: Sequence[int] = (), stop: Sequence[str] = ()
     ) -> None:
         self._has_text, self._tokenizer = detokenizer.has_text, detokenizer.tokenizer
-        self._stop, self._held, self.stopped = stop, "", False
+        # `held` is text that is kept back, as it might begin a stop string.
+        self._stop, self.held, self.stopped = stop, "", False
         self._start([*filter(self._has_text, prompt[-_MAX_PENDING:])], [])
 
     def add(self, token: int) -> str:
@@ -44,7 +45,7 @@ class TextStream:
         if self.stopped:
             return ""
         text = self._up_to_stop(self._pending_text())
-        return text + self._held
+        return text + self.held
 
     def _start(self, before: list[int], pending: list[int]) -> None:
         """Starts a stream after `before`. Only the last character of `pending` is yet to show."""
@@ -90,13 +91,13 @@ class TextStream:
     def _up_to_stop(self, text: str) -> str:
         if not self._stop:
             return text
-        text = self._held + text
+        text = self.held + text
         if found := [at for stop in self._stop if (at := text.find(stop)) >= 0]:
-            self._held, self.stopped = "", True
+            self.held, self.stopped = "", True
             return text[: min(found)]
         # All that is shown can begin no stop string, so it is never searched again.
         shown = next(
             at for at in range(len(text) + 1) if any(s.startswith(text[at:]) for s in self._stop)
         )
-        self._held = text[shown:]
+        self.held = text[shown:]
         return text[:shown]

@@ -58,7 +58,8 @@ class _Choice:
         text = self._text
         for at, token in enumerate(output.token_ids):
             if output.logprobs:
-                delta.logprobs.append(Logprobs(token, self._characters, output.logprobs[at]))
+                offset = self._characters + len(text.held) if text else 0
+                delta.logprobs.append(Logprobs(token, offset, output.logprobs[at]))
             if text and token not in self._end_tokens:
                 delta.pieces.append(piece := text.add(token))
                 self._characters += len(piece)
@@ -140,13 +141,12 @@ class Completion:
     async def advance(self) -> None:
         """Waits for tokens, and adds all that have come to the choices."""
         since_turn = 0
-        for part in await self._inbox.take():
-            for output in part.outputs:
-                # Beams come whole, and a slow reader's tokens pile up.
-                if (since_turn := since_turn + len(output.token_ids)) > _STEP_TOKENS:
-                    await in_turn(self._grow, part.prompt, output)
-                else:
-                    self._grow(part.prompt, output)
+        for prompt, output in await self._inbox.take():
+            # Beams come whole, and a slow reader's tokens pile up.
+            if (since_turn := since_turn + len(output.token_ids)) > _STEP_TOKENS:
+                await in_turn(self._grow, prompt, output)
+            else:
+                self._grow(prompt, output)
 
     def take(self) -> list[Delta]:
         """Of each choice that has grown since the last call."""

@@ -35,11 +35,14 @@ Close = Callable[[], None]
 
 
 class Inbox:
-    """Keeps a request's parts until it reads them, so that the engine never waits for a client."""
+    """Keeps a request's tokens until it reads them, so that the engine never waits for a client."""
 
     def __init__(self, prompts: int) -> None:
         self.unfinished = prompts
-        self._parts: list[Part] = []
+        # By prompt and sequence. A slow reader's tokens join up, as an object each would take
+        # many times the memory that the request has reserved.
+        self._unread: dict[tuple[int, int], CompletionOutput] = {}
+        self._finished = 0
         self._error: SerrateError | None = None
         self._has_news = asyncio.Event()
 
@@ -47,19 +50,29 @@ class Inbox:
         if isinstance(news, SerrateError):
             self._error = self._error or news
         else:
-            self._parts.append(news)
+            self._add(news)
         self._has_news.set()
 
-    async def take(self) -> list[Part]:
-        """All that has come, which is at least one part."""
+    async def take(self) -> list[tuple[int, CompletionOutput]]:
+        """Waits for a part. Then gives all that each sequence has gained, with its prompt."""
         await self._has_news.wait()
         self._has_news.clear()
         if self._error is not None:
             # The error that is kept must not get a traceback, which would form a cycle.
             raise type(self._error)(*self._error.args)
-        parts, self._parts = self._parts, []
-        self.unfinished -= sum(part.finished for part in parts)
-        return parts
+        unread, self._unread = self._unread, {}
+        self.unfinished, self._finished = self.unfinished - self._finished, 0
+        return [(prompt, output) for (prompt, _), output in unread.items()]
+
+    def _add(self, part: Part) -> None:
+        self._finished += part.finished
+        for output in part.outputs:
+            if (kept := self._unread.setdefault((part.prompt, output.index), output)) is output:
+                continue
+            kept.token_ids += output.token_ids
+            kept.finish_reason = output.finish_reason
+            if kept.logprobs is not None:
+                kept.logprobs += output.logprobs or ()
 
 
 class _Open:

@@ -1,5 +1,6 @@
 """OpenAI's client against a tiny model that generates, and transformers on the same model."""
 
+import asyncio
 import json
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,8 @@ from support.servers.generating import MAX_INPUT_LEN, MAX_SEQ_LEN, chat_model, c
 from support.servers.serving import assert_error, serving, wait_until
 
 from serrate.engine_builder import SamplingParams
+from serrate.engine_builder.batching.outputs import CompletionOutput
+from serrate.server.core.streams import Inbox, Part
 from serrate.server.http.completion_requests import CompletionRequest
 
 # The client marks its call for /v1/completions so.
@@ -143,6 +146,27 @@ def test_a_stop_string_ends_the_text_before_it(client, stream):
     chunks = list(reply) if stream else [reply]
     assert joined(chunks) == whole[: whole.index(stop)] and chunks[-1].usage.completion_tokens < 60
     assert [c.finish_reason for chunk in chunks for c in chunk.choices][-1] == "stop"
+
+
+def test_text_that_is_held_back_keeps_its_offsets(client):
+    asked = dict(model="chat", prompt="a", max_tokens=40, temperature=2, seed=1, logprobs=0)
+    (plain,) = client.completions.create(**asked).choices
+    (held,) = client.completions.create(**asked, stop=plain.text[:20] + "never seen").choices
+    assert (held.text, held.logprobs.text_offset) == (plain.text, plain.logprobs.text_offset)
+
+
+def test_a_slow_readers_tokens_join_up():
+    inbox = Inbox(2)
+    for token in range(1000):
+        reason = "length" if token == 999 else None
+        outputs = [CompletionOutput(n, "", [token], reason, [{token: -n}]) for n in (0, 1)]
+        inbox.put(Part(1, outputs, bool(reason)))
+    assert inbox.unfinished == 2
+    whole = [[*range(1000)], "length"]
+    assert asyncio.run(inbox.take()) == [
+        (1, CompletionOutput(n, "", *whole, [{token: -n} for token in range(1000)])) for n in (0, 1)
+    ]
+    assert inbox.unfinished == 1
 
 
 def test_a_chat_equals_transformers(client):
