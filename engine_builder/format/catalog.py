@@ -39,13 +39,6 @@ class Catalog:
     def next_tokens(self, node: int) -> np.ndarray:
         return self.tokens[self.offsets[node] : self.offsets[node + 1]]
 
-    def walk(self, prefix: Sequence[int]) -> int:
-        """The node that the first tokens of an item lead to."""
-        node = 0
-        for token in prefix:
-            node = int(self.offsets[node] + np.searchsorted(self.next_tokens(node), token))
-        return node
-
     def save(self, folder: Path) -> None:
         np.savez(folder / CATALOG, tokens=self.tokens, offsets=self.offsets)
 

@@ -54,11 +54,10 @@ def engine_from_graph(
             if on_gpu:
                 torch.cuda.current_stream().synchronize()
     except torch.OutOfMemoryError as error:
+        more = "" if config.generation is None else ", or lower --kv-cache-size"
         raise BackendError(
             f"the engine does not fit in the GPU's memory ({first_line(error)}); build it with a "
-            "smaller --max-num-tokens or a narrower --precision"
-            + ", or lower --kv-cache-size"
-            * (config.generation is not None)
+            f"smaller --max-num-tokens or a narrower --precision{more}"
         ) from None
     except RuntimeError as error:
         raise BackendError(

@@ -129,7 +129,7 @@ def test_a_stream_gives_the_same_tokens_and_a_dropped_one_is_cancelled(engine):
     request = engine.generator.prepare(prompt, search(1, 56, ignore_eos=True))
     next(engine.generator.stream(request))
     engine.generator.close()
-    assert len(request.search.tokens(0)) < 56
+    assert len(request.search.outputs()[0].token_ids) < 56
 
 
 def test_threads_share_steps(engine):

@@ -21,38 +21,25 @@ class Loop:
         self.device, self.detokenizer = torch.device(device), detokenizer
         self.sampler = Sampler(self.defaults, self.limits, 8192, self.device, catalog)
 
-    def run(self, requests, resume_at=None):
-        """A request is (params, prompt, model), where `model` gives logits for token lists.
-
-        At step `resume_at`, every request moves to other slots, as after pre-emption.
-        """
-        searches, rows, unread, self._free = [], {}, [], 0
+    def run(self, requests):
+        """A request is (params, prompt, model), where `model` gives logits for token lists."""
+        searches, rows, unread = [], {}, []
         for count in range(1000):
             if count < len(requests):
                 params, prompt, _ = requests[count]
                 resolved = resolve_params(params, self.defaults, self.limits, prompt)
                 searches.append(start_search(resolved, prompt, self.detokenizer))
-                self._admit({count: searches[count]}, rows)
-            if count == resume_at:
-                unread = _read(unread)
-                self._admit({n: each for n, each in enumerate(searches) if each.running}, rows)
+                slots = range(len(rows), len(rows) + resolved.width)
+                rows |= {(count, index): (slot, prompt) for index, slot in enumerate(slots)}
+                self.sampler.add([(searches[count], slots)])
             live = [n for n, search in enumerate(searches) if search.running]
             live = live[::-1] if count % 2 else live
             if not live and count >= len(requests):
                 return searches
             unread, earlier = self._step(live, requests, searches, rows), unread
-            _read(earlier)
+            for search, indices, report in earlier:
+                search.update(indices, report)
         raise AssertionError("the requests never ended")
-
-    def _admit(self, searches, rows):
-        added = []
-        for n, search in searches.items():
-            slots = range(self._free, self._free + len(search.running))
-            self._free = slots.stop
-            added.append((search, slots))
-            for slot, index in zip(slots, search.running, strict=True):
-                rows[n, index] = slot, [*search.prompt, *search.tokens(index)]
-        self.sampler.add(added)
 
     def _step(self, live, requests, searches, rows):
         keys = [(n, index) for n in live for index in searches[n].running]
@@ -81,12 +68,6 @@ class Loop:
 
     def step(self, inputs, variant):
         return self.sampler.step(*inputs, variant)
-
-
-def _read(reports):
-    for search, indices, report in reports:
-        search.update(indices, report)
-    return []
 
 
 def token_ids(search):

@@ -86,7 +86,7 @@ class Sampler:
         )
 
     def add(self, requests: Iterable[tuple[Search, Sequence[int]]]) -> None:
-        """Gives a slot to each of a search's `running` sequences, new or resumed.
+        """Gives a slot to each sequence of a new search.
 
         One call takes all that join at a step, and does not wait for the device. A slot needs no
         freeing.
@@ -97,10 +97,7 @@ class Sampler:
             table += [[*self._row(search, index), *ends] for index in search.running]
             slots += its_slots
             if self.variant(search).history:
-                tokens = [[*search.prompt, *search.tokens(index)] for index in search.running]
-                history = np.zeros((len(tokens), max(map(len, tokens))), np.int32)
-                for row, each in zip(history, tokens, strict=True):
-                    row[: len(each)] = each
+                history = np.tile(np.array(search.prompt, np.int32), (len(its_slots), 1))
                 self._write(self._history[:, : history.shape[1]], its_slots, history)
         if slots:
             self._write(self._table, slots, np.array(table, np.float64))
@@ -185,20 +182,18 @@ class Sampler:
 
     def _row(self, search: Search, index: int) -> Row[float]:
         params, start = search.params, len(search.prompt)
-        first, last, node = params.forced_first, params.forced_last, 0
-        if self._catalog is not None:
-            # Forcing a token that some items lack would hide them.
-            if [first] != self._catalog.next_tokens(0)[:2].tolist():
-                first = None
-            if search.score(index) > -math.inf:
-                node = self._catalog.walk(search.tokens(index))
+        first, last = params.forced_first, params.forced_last
+        # Forcing a token that some items lack would hide them.
+        if self._catalog is not None and [first] != self._catalog.next_tokens(0)[:2].tolist():
+            first = None
         key = hashlib.blake2b(b"%d %d" % (params.seed, index), digest_size=8).digest()
         return Row(
             temperature=params.temperature,
             top_p=params.top_p,
             repetition_penalty=params.repetition_penalty,
-            score=search.score(index),
-            node=node,
+            # Beams all start alike, so only the first may branch.
+            score=-math.inf if params.use_beam_search and index else 0.0,
+            node=0,
             beam=index if params.use_beam_search else -1,
             top_k=params.top_k,
             # Float64 holds 53 bits.

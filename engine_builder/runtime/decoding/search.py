@@ -3,7 +3,6 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -59,14 +58,6 @@ class Search(ABC):
         return [part for part in parts if part.token_ids]
 
     @abstractmethod
-    def tokens(self, index: int) -> list[int]:
-        """A running sequence's new tokens so far."""
-
-    def score(self, index: int) -> float:
-        """A running beam's score. It is minus infinity for one that only holds a place."""
-        return 0.0
-
-    @abstractmethod
     def _update(self, indices: Sequence[int], report: np.ndarray) -> None: ...
 
     def _completion(self) -> "_Completion":
@@ -117,12 +108,13 @@ class _Completion:
 
     def _since(self, start: int, index: int) -> CompletionOutput:
         output = self.output
-        return replace(
-            output,
-            index=index,
-            text="".join(self._pieces[start:]),
-            token_ids=output.token_ids[start:],
-            logprobs=output.logprobs and output.logprobs[start:],
+        return CompletionOutput(
+            index,
+            "".join(self._pieces[start:]),
+            output.token_ids[start:],
+            output.finish_reason,
+            None if output.logprobs is None else output.logprobs[start:],
+            output.cumulative_logprob,
         )
 
 
@@ -137,9 +129,6 @@ class _Samples(Search):
         if params.n == params.width:
             self._results = self._sequences
 
-    def tokens(self, index: int) -> list[int]:
-        return self._sequences[index].output.token_ids
-
     def _update(self, indices: Sequence[int], report: np.ndarray) -> None:
         for index, row in zip(indices, report, strict=True):
             sequence = self._sequences[index]
@@ -147,9 +136,9 @@ class _Samples(Search):
                 continue
             peak, token, _, score, logprob, ends = row[: columns.CHOICE.stop].tolist()
             if not math.isfinite(peak):
-                raise _not_finite(len(self.tokens(index)))
+                raise _not_finite(len(sequence.output.token_ids))
             if not math.isfinite(score):
-                raise _nothing_allowed(len(self.tokens(index)))
+                raise _nothing_allowed(len(sequence.output.token_ids))
             sequence.add(int(token), logprob, bool(ends), row)
         self.running = [i for i in self.running if not self._sequences[i].output.finish_reason]
         if not self.running and not self._results:
@@ -177,18 +166,6 @@ class _Beams(Search):
         self._reports: list[np.ndarray] = []
         self._ended: list[_Hypothesis] = []
 
-    def tokens(self, index: int) -> list[int]:
-        if not self._reports:
-            return []
-        last = self._reports[-1][index, columns.CHOICE].tolist()
-        return [token for token, *_ in self._path(len(self._reports), last)]
-
-    def score(self, index: int) -> float:
-        if self._reports:
-            return float(self._reports[-1][index, columns.SCORE])
-        # All start alike, so only the first may branch.
-        return -math.inf if index else 0.0
-
     def _update(self, indices: Sequence[int], report: np.ndarray) -> None:
         params = self.params
         if not np.isfinite(report[:, columns.PEAK]).all():
@@ -207,7 +184,8 @@ class _Beams(Search):
             self.running, self._results = [], [*map(self._complete, self._ended[: params.n])]
 
     def _is_over(self) -> bool:
-        params, length, best = self.params, len(self._reports), self.score(0)
+        params, length = self.params, len(self._reports)
+        best = float(self._reports[-1][0, columns.SCORE])
         if length == params.max_tokens or best == -math.inf:
             return True
         if len(self._ended) < params.width:

@@ -41,7 +41,7 @@ def test_beams_equal_transformers_with_allowed_prefixes(tiny, kind, items, setti
         return [item[n] for item in items if item[:n] == new and len(item) > n] or [2]
 
     loop = Loop(VOCAB_SIZE, settings, catalog_from_items(items, VOCAB_SIZE))
-    for width, search in zip(widths, loop.run(requests, resume_at=3), strict=True):
+    for width, search in zip(widths, loop.run(requests), strict=True):
         expected, _ = model.generate(
             source,
             prefix_allowed_tokens_fn=allowed,
@@ -65,7 +65,7 @@ def test_enough_beams_rank_every_item_as_brute_force_does(count, width):
     settings = {"min_length": 9, "max_length": 2, "no_repeat_ngram_size": 1, "eos_token_id": 2}
     settings |= {"bad_words_ids": [[3]], "forced_bos_token_id": 0, "forced_eos_token_id": 2}
     loop = Loop(VOCAB_SIZE, settings, catalog_from_items(items + items[:2], VOCAB_SIZE))
-    (search,) = loop.run([(beams(width, length_penalty=0), [1], model)], resume_at=2)
+    (search,) = loop.run([(beams(width, length_penalty=0), [1], model)])
     assert sorted(token_ids(search)) == items
     found = torch.tensor([output.cumulative_logprob for output in search.outputs()])
     torch.testing.assert_close(found, torch.stack([*map(score, token_ids(search))]).float())
@@ -76,7 +76,7 @@ def test_enough_beams_rank_every_item_as_brute_force_does(count, width):
 def test_samples_are_items_and_one_that_begins_another_gets_the_end_token():
     catalog = catalog_from_items([[4], [4, 5], [4, 5, 6], [7, 2, 8]], VOCAB_SIZE, [2])
     request = SamplingParams(temperature=50, n=60, seed=0), [1], table_model(VOCAB_SIZE)
-    (search,) = Loop(VOCAB_SIZE, {"eos_token_id": 2}, catalog).run([request], resume_at=2)
+    (search,) = Loop(VOCAB_SIZE, {"eos_token_id": 2}, catalog).run([request])
     assert set(map(tuple, token_ids(search))) == {(4, 2), (4, 5, 2), (4, 5, 6), (7, 2, 8)}
 
 
@@ -87,11 +87,13 @@ def test_a_file_is_read_saved_and_loaded(tmp_path, encoding):
     read_catalog(tmp_path / "items.json", VOCAB_SIZE).save(tmp_path)
     catalog = Catalog.load(tmp_path)
 
-    def spelled(prefix):
-        tokens = catalog.next_tokens(catalog.walk(prefix)).tolist()
-        return [item for token in tokens for item in spelled([*prefix, token])] or [prefix]
+    def spelled(node, prefix):
+        children = enumerate(catalog.next_tokens(node).tolist(), catalog.offsets[node])
+        return [item for at, token in children for item in spelled(at, [*prefix, token])] or [
+            prefix
+        ]
 
-    assert spelled([]) == items
+    assert spelled(0, []) == items
     assert (catalog.item_count, catalog.longest_item) == (50, 6)
     (tmp_path / CATALOG).write_bytes((tmp_path / CATALOG).read_bytes()[:200])
     with pytest.raises(EngineError, match="build the engine again"):

@@ -66,7 +66,7 @@ def in_transformers_words(asked, settings):
 
 @pytest.mark.filterwarnings("ignore:Unfeasible length constraints")
 @pytest.mark.parametrize("name", MODELS)
-def test_random_requests_alone_mixed_and_resumed(tiny, name):
+def test_random_requests_alone_and_mixed(tiny, name):
     (kind, settings), rng = MODELS[name], random.Random(name)
     asked = [{}, *(random_params(rng) for _ in range(11))]
     sources = [rng.choices(range(3, VOCAB_SIZE), k=rng.randint(1, 6)) for _ in asked]
@@ -75,7 +75,7 @@ def test_random_requests_alone_mixed_and_resumed(tiny, name):
         for each, source in zip(asked, sources, strict=True)
     ]
     alone = [Loop(VOCAB_SIZE, settings).run([request])[0] for request in requests]
-    mixed = Loop(VOCAB_SIZE, settings).run(requests, resume_at=9)
+    mixed = Loop(VOCAB_SIZE, settings).run(requests)
     for each, source, *searches in zip(asked, sources, alone, mixed, strict=True):
         theirs = in_transformers_words(each, settings)
         expected, scores = tiny[kind].generate(source, **theirs)

@@ -78,7 +78,7 @@ def test_steps_and_neighbouring_seeds_are_independent():
 def test_a_seeded_request_is_the_same_in_any_batch(dtype):
     batch = requests(lambda rows: MODEL(rows).to(dtype))
     alone = [token_ids(Loop(VOCAB_SIZE).run([each])[0]) for each in batch]
-    assert [*map(token_ids, Loop(VOCAB_SIZE).run(batch, resume_at=6))] == alone
+    assert [*map(token_ids, Loop(VOCAB_SIZE).run(batch))] == alone
     assert [*map(token_ids, Loop(VOCAB_SIZE).run(batch[::-1]))] == alone[::-1]
 
 
@@ -214,5 +214,5 @@ def test_cuda_graphs_give_the_cpus_tokens(case, vocab_size):
     settings = {} if case == "greedy" else SETTINGS
     batch = requests(lambda rows: table(rows).to(dtype), kinds)
     expected = Loop(vocab_size, settings, catalog).run(batch)
-    found = CapturedLoop(vocab_size, settings, catalog).run(batch, resume_at=6)
+    found = CapturedLoop(vocab_size, settings, catalog).run(batch)
     assert [*map(token_ids, found)] == [*map(token_ids, expected)]
