@@ -199,9 +199,13 @@ class Op:
         arguments: Sequence[Any],
         into: Sequence[torch.Tensor] | None = None,
         prepared: Mapping[str, Any] | None = None,
+        device: torch.device | None = None,
     ) -> Sequence[torch.Tensor]:
-        """Compute the outputs on the arguments' device, in the contiguous `into` if given."""
-        device = self.validate(arguments)
+        """Compute the outputs on the arguments' device, in the contiguous `into` if given.
+
+        `device` is what `validate` gave for arguments of the same shapes, types and devices.
+        """
+        device = device or self.validate(arguments)
         if device.type != "cuda" or values_are_checked():
             self._validate_values(arguments)
         if device.type != "cuda":

@@ -47,16 +47,23 @@ def plugin_step(
     may_settle = on_gpu and whole_graph and bool(early) and not any(t.inputs for t in early)
     attributes, parameters = dict(node.attrs), input_parameters(op, node.attrs)
     sources = [(parameters[index].name, origin(node.inputs[index]).name) for index in slots]
+    # Steps of decoding repeat their shapes, and on a CPU validating each took a twentieth of them.
+    validated: tuple[Any, torch.device | None] = None, None
 
     def run(*tensors: torch.Tensor) -> Sequence[torch.Tensor]:
+        nonlocal validated
         inputs = fixed.copy()
         for index, tensor in zip(slots, tensors, strict=True):
             inputs[index] = int(tensor) if index in sizes else tensor
         settled = may_settle and torch.cuda.is_current_stream_capturing()
         keywords = prepared | {"settled": True} if settled else prepared
         into = inputs[:1] if IN_PLACE in attributes else None
+        key = [(t.shape, t.dtype, t.device) for t in tensors], [inputs[index] for index in sizes]
         try:
-            return op.run(arguments_from_node(op, inputs, attributes), into, keywords)
+            arguments = arguments_from_node(op, inputs, attributes)
+            if (last := validated)[0] != key:
+                last = validated = key, op.validate(arguments)
+            return op.run(arguments, into, keywords, last[1])
         except ValueError as error:
             named = [f"; {key} is {name!r}" for key, name in sources if key in str(error).split()]
             raise ValueError(str(error) + "".join(named)) from None

@@ -12,8 +12,7 @@ from serrate.engine_builder.backends.pytorch import backend
 from serrate.plugins.op import Op, allocate
 
 
-def _launch(op, arguments, into=None, prepared=None):
-    device = op.validate(arguments)
+def _launch(op, arguments, into, prepared, device):
     outputs = into or [each.fill_(torch.nan) for each in op.empty_outputs(arguments, device)]
     op.launch(outputs, allocate(op.scratch(*arguments), device), *arguments, **prepared)
     return outputs
