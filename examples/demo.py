@@ -1,4 +1,5 @@
-"""Export a stock T5 encoder, build it, serve it, and compare its answer with Hugging Face's."""
+"""Export a stock T5, build it and serve it. Encode texts and stream a translation, and compare
+both with Hugging Face's."""
 
 import argparse
 import json
@@ -24,30 +25,47 @@ TEXTS = [
     "summarize: " + "A batch is padded to its longest text, and most texts are far shorter. " * 10,
     "Hello!",
 ]
+PROMPT = "translate English to German: The weather is good today, and we are going to the park."
+MAX_TOKENS = 40
 TOLERANCE = 1e-4
 WARM_UPS = 2
 REPEATS = 7
 
 
 class Encoder(torch.nn.Module):
-    def __init__(self, name: str) -> None:
+    def __init__(self, model: transformers.T5ForConditionalGeneration) -> None:
         super().__init__()
-        self.model = transformers.T5EncoderModel.from_pretrained(name, dtype=torch.float32)
+        self.model = model.get_encoder()
 
     def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
         return self.model(input_ids=input_ids, attention_mask=attention_mask).last_hidden_state
 
 
-def export(encoder: Encoder, inputs: dict[str, torch.Tensor], path: Path) -> None:
+class Translator(torch.nn.Module):
+    """The plain forward pass. The build derives the KV cache from it."""
+
+    def __init__(self, model: transformers.T5ForConditionalGeneration) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, input_ids: torch.Tensor, decoder_input_ids: torch.Tensor) -> torch.Tensor:
+        return self.model(input_ids, decoder_input_ids=decoder_input_ids, use_cache=False).logits
+
+
+def export(
+    module: torch.nn.Module, inputs: dict[str, torch.Tensor], output: str, path: Path
+) -> None:
     """An ordinary export: nothing in it knows of Serrate."""
+    print(f"Exporting {path}", flush=True)
+    lengths = {name: "decoder_length" if "decoder" in name else "length" for name in inputs}
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(
-            encoder,
+            module.eval(),
             tuple(inputs.values()),
             path,
             input_names=list(inputs),
-            output_names=["last_hidden_state"],
-            dynamic_axes={name: {0: "batch", 1: "length"} for name in inputs},
+            output_names=[output],
+            dynamic_axes={name: {0: "batch", 1: length} for name, length in lengths.items()},
             dynamo=False,
         )
 
@@ -58,16 +76,24 @@ def command(name: str, *arguments: str) -> list[str]:
     return [shutil.which(name, path=sysconfig.get_path("scripts")) or name, *arguments]
 
 
+def build(source: Path, *flags: str) -> Path:
+    if subprocess.run(command("build-engine", str(source), *flags)).returncode:
+        sys.exit("build-engine failed")
+    return source.with_suffix(".engine")
+
+
 @contextmanager
-def serving(engine: Path) -> Iterator[str]:
-    """Run the server on a free port, and give the address that it takes requests at."""
-    arguments = command("serve-engine", str(engine), "--port", "0")
+def serving(*engines: Path) -> Iterator[list[str]]:
+    """Run the server on a free port, and give the address at which each engine takes requests."""
+    arguments, urls = command("serve-engine", *map(str, engines), "--port", "0"), []
     with subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True) as server:
         try:
             for line in server.stdout or ():
                 print(line, end="", flush=True)
                 if line.startswith("Ready:"):
-                    yield line.split()[2]
+                    urls.append(line.split()[2])
+                if len(urls) == len(engines):
+                    yield urls
                     return
             sys.exit("serve-engine stopped before it was ready")
         finally:
@@ -88,6 +114,20 @@ def infer(client: httpx.Client, url: str, inputs: dict[str, torch.Tensor]) -> np
     return np.frombuffer(reply.content[split:], np.float32).reshape(shape)
 
 
+def translate(client: httpx.Client, url: str) -> str:
+    """Print each piece of text as its server-sent event arrives."""
+    print(f"\n{PROMPT}", flush=True)
+    asked, text = {"prompt": PROMPT, "max_tokens": MAX_TOKENS, "stream": True}, ""
+    with client.stream("POST", url, json=asked) as reply:
+        for line in reply.raise_for_status().iter_lines():
+            if line.startswith("data: {"):
+                piece = json.loads(line.removeprefix("data: "))["choices"][0]["text"]
+                print(piece, end="", flush=True)
+                text += piece
+    print()
+    return text
+
+
 def timed(call: Callable[[], np.ndarray]) -> tuple[np.ndarray, float]:
     """The result, and the median milliseconds after a warm-up."""
     # On a GPU the first calls compile kernels and capture a CUDA graph.
@@ -106,26 +146,36 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, default=Path("build/demo"), help="where files go")
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)
-    source = options.folder / "encoder.onnx"
+    encoder_file, translator_file = (
+        options.folder / f"{n}.onnx" for n in ("encoder", "translator")
+    )
 
-    print(f"Exporting the encoder of {options.model} to {source}", flush=True)
+    print(f"Loading {options.model}", flush=True)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    encoder = Encoder(options.model).eval()
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(options.model, dtype=torch.float32)
+    encoder = Encoder(model)
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
     batch = tokenizer(TEXTS, padding=True, return_tensors="pt")
     inputs = {name: batch[name] for name in ("input_ids", "attention_mask")}
-    export(encoder, inputs, source)
+    export(encoder, inputs, "last_hidden_state", encoder_file)
+    ids = batch["input_ids"][:2]
+    example = {"input_ids": ids[:, :9], "decoder_input_ids": ids[:, :5]}
+    export(Translator(model), example, "logits", translator_file)
 
     # Optional. The build runs the largest size once, and the default one is slow on a CPU.
-    limits = ["--max-seq-len", "512", "--max-num-tokens", "2048"]
-    if subprocess.run(command("build-engine", str(source), *limits)).returncode:
-        sys.exit("build-engine failed")
+    engines = [build(encoder_file, "--max-seq-len", "512", "--max-num-tokens", "2048")]
+    engines.append(build(translator_file, "--task", "generate", "--tokenizer", options.model))
 
     # Compression only costs time on loopback, and no proxy should see this request.
     client = httpx.Client(headers={"Accept-Encoding": "identity"}, timeout=300, trust_env=False)
-    with serving(source.with_suffix(".engine")) as url, client:
-        answer, served_ms = timed(lambda: infer(client, url, inputs))
+    with serving(*engines) as (infer_url, completions_url), client:
+        answer, served_ms = timed(lambda: infer(client, infer_url, inputs))
+        translation = translate(client, completions_url)
+
+    tokens = model.generate(**tokenizer(PROMPT, return_tensors="pt"), max_new_tokens=MAX_TOKENS)
+    is_same = translation == tokenizer.decode(tokens[0], skip_special_tokens=True)
+    print(f"The translation {'equals' if is_same else 'differs from'} Hugging Face's.")
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
     encoder.to(device)
@@ -138,7 +188,7 @@ def main() -> None:
     print(f"Relative error against Hugging Face: {error:.1e} (allowed: {TOLERANCE:.0e})")
     print(f"Serrate, through HTTP: {served_ms:.1f} ms (median of {REPEATS})")
     print(f"Hugging Face, in this process on {device}: {eager_ms:.1f} ms")
-    if not error <= TOLERANCE:
+    if not (error <= TOLERANCE and is_same):
         sys.exit("the answers disagree")
 
 

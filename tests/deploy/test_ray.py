@@ -1,11 +1,12 @@
 """`serve run` on the documented config, with a real local cluster."""
 
+import json
 import os
 import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 from itertools import count
 from pathlib import Path
 
@@ -13,6 +14,8 @@ import httpx
 import numpy as np
 import pytest
 import yaml
+from support.generation import expected_tokens
+from support.servers.generating import chat_engine, chat_model, chat_tokenizer
 from support.servers.ray_cluster import SCRIPTS, cluster, descendants, free_port, running
 from support.servers.serving import assert_error, engine_from_text, json_request
 
@@ -43,7 +46,7 @@ def deployed(engine, tmp_path):
     config, log = yaml.safe_load(CONFIG.read_text()), tmp_path / "log"
     assert config["http_options"]["host"] == "127.0.0.1"
     config["http_options"]["port"] = port = free_port()
-    config["applications"][0]["args"]["engines"] = [str(engine)]
+    config["applications"][0]["args"]["engines"] = [str(engine), str(chat_engine(tmp_path))]
     (tmp_path / "config.yaml").write_text(yaml.safe_dump(config))
     with cluster(log) as (head, environment):
         wait_until(lambda: "Ray runtime started" in log.read_text() or head.poll() is not None)
@@ -58,7 +61,33 @@ def deployed(engine, tmp_path):
     print(log.read_text())
 
 
-def test_two_replicas_serve_and_one_goes_on_when_the_other_is_killed(deployed):
+def assert_streams(http):
+    asked = {"prompt": "Köln", "max_tokens": 20, "stream": True}
+    *events, done = http.post("/v1/completions", json=asked).text.split("data: ")[1:]
+    tokens = expected_tokens(chat_model(), chat_tokenizer()("Köln")["input_ids"], 1, 20)
+    text = "".join(json.loads(event)["choices"][0]["text"] for event in events)
+    assert (text, done) == (chat_tokenizer().decode(tokens, True), "[DONE]\n\n")
+
+    def metrics_have(*lines):
+        text = http.get("/metrics").text
+        return all(line in text for line in lines)
+
+    # Tokens arrive while most of these prompts still wait, and leaving cancels them. Ray asks the
+    # idler replica for metrics, so each gets a stream.
+    asked |= {"prompt": ["a"] * 200, "max_tokens": 250, "ignore_eos": True}
+    with ExitStack() as streams:
+        replicas = set()
+        while len(replicas) < 2:
+            reply = streams.enter_context(http.stream("POST", "/v1/completions", json=asked))
+            lines = streams.enter_context(closing(reply.iter_lines()))
+            assert next(lines).startswith("data: {")
+            replicas.add(reply.headers["serrate-replica"])
+        assert not metrics_have('waiting_requests{model="chat"} 0.0')
+    freed = 'pages_in_use{model="chat"} 0.0', 'requests_total{model="chat",status="499"}'
+    wait_until(lambda: metrics_have(*freed))
+
+
+def test_two_replicas_serve_and_stream_and_one_goes_on_when_the_other_is_killed(deployed):
     head, http = deployed
     # For each request, the replica that answered it or the status that it failed with.
     outcomes, stop = [], threading.Event()
@@ -83,6 +112,7 @@ def test_two_replicas_serve_and_one_goes_on_when_the_other_is_killed(deployed):
     wait_until(lambda: both.add(ready()) or len(both - {None}) == 2)
     replicas = [pid for pid, line in descendants(head.pid).items() if "ray::ServeReplica" in line]
     assert len(replicas) == 2
+    assert_streams(http)
     with ThreadPoolExecutor(CLIENTS) as pool:
         clients = [pool.submit(load, client) for client in range(CLIENTS)]
         try:

@@ -81,5 +81,6 @@ def test_the_demo(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     assert 0 < float(re.search(r"against Hugging Face: (\S+)", done.stdout)[1]) < 1e-4
     assert re.search(r"through HTTP: [\d.]+ ms", done.stdout)
+    assert "The translation equals Hugging Face's." in done.stdout
     assert [path.name for path in tmp_path.iterdir()] == ["build"]
     shutil.rmtree(tmp_path)
