@@ -23,7 +23,9 @@ from serrate.engine_builder import (
 )
 from serrate.engine_builder.cli import main
 from serrate.engine_builder.inspection.cli import main as inspect
+from serrate.engine_builder.options import BuildOptions
 from serrate.engine_builder.runtime.generation.cache import KVCache
+from serrate.engine_builder.sources.generation.read import generates
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
@@ -39,6 +41,7 @@ def test_a_folder_generates_by_its_own_settings(tmp_path, capsys):
     (folder / "generation_config.json").write_text(json.dumps(stored))
     assert main([str(folder), "--precision", "fp32"]) == 0
     assert inspect([f"{folder}.engine"]) == 0
+    assert not generates(folder, BuildOptions(pooling="mean"))
     report = capsys.readouterr().out
     assert "is not followed in typical_p=0.5" in report and "encoder:" in report
     ids = tokenizer("the cat", return_tensors="pt")["input_ids"]

@@ -47,6 +47,8 @@ class Toy(nn.Module):
             x = x - x.mean(1, keepdim=True)
         if decoder_input_ids is not None:
             source, far = self.tokens(input_ids), 40 if trait == "hides far sources" else 5000
+            if trait == "lets the source read the output":
+                source = source + self.attend(source, x, x, 0)
             terms = torch.where(torch.arange(input_ids.shape[1]) > far, -1e30, 0.0)
             x = x + self.attend(x, *self.cross(source).chunk(2, -1), terms)
             x = x + source[:, :1] if trait == "adds a source token" else x
@@ -84,6 +86,7 @@ def test_an_unseen_architecture_generates(trait, tmp_path):
         ("subtracts the mean", "ReduceMean '/ReduceMean' is neither token-wise nor attention"),
         ("hides far sources", "'/Softmax_1' cannot be fused: .* and a bias or mask"),
         ("adds a source token", "Slice '/Slice.*' is neither token-wise nor attention"),
+        ("lets the source read the output", "'/Softmax_1' is of the encoder, but its keys are not"),
         ("gives the last logits", "not the logits of each position"),
     ],
 )

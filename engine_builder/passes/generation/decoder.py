@@ -112,6 +112,10 @@ def _flatten(
     own, cross, encoding = [], [], []
     for layer, variant in zip(fusion.layers, fusion.variants, strict=True):
         if layer.length != forward.target.shape[1]:
+            if variant.cross:
+                raise Declined(
+                    f"the attention at {layer.name!r} is of the encoder, but its keys are not"
+                )
             encoding.append(layer.node)
         elif variant.cross or variant.causal:
             (cross if variant.cross else own).append(layer.node)
