@@ -130,10 +130,11 @@ class _Samples(Search):
             self._results = self._sequences
 
     def _update(self, indices: Sequence[int], report: np.ndarray) -> None:
-        for index, row in zip(indices, report, strict=True):
+        for at, index in enumerate(indices):
             sequence = self._sequences[index]
             if sequence.output.finish_reason:
                 continue
+            row = report[at]
             peak, token, _, score, logprob, ends = row[: columns.CHOICE.stop].tolist()
             if not math.isfinite(peak):
                 raise _not_finite(len(sequence.output.token_ids))
