@@ -4,7 +4,7 @@ from ...engine_builder.format.config import EngineConfig
 from ...engine_builder.format.tasks import TASKS, Task
 
 GENERATE = "generate"
-SERVED_TASKS = TASKS | {GENERATE: Task("logits", True, "/v1/completions", "a model that generates")}
+SERVED_TASKS = TASKS | {GENERATE: Task("logits", True, "/v1/completions", "a generative model")}
 
 
 def task_of(config: EngineConfig) -> str | None:
