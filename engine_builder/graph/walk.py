@@ -8,6 +8,8 @@ from .ir import Graph, Node, Tensor, gs
 
 SHAPE_READERS = frozenset({"Shape", "Size"})
 RESHAPES = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity"})
+# Every element of the result is one of the first input.
+PICKS = RESHAPES | {"Expand", "Gather", "GatherElements", "Slice", "Tile", "Transpose"}
 # The beginnings of the names of operators whose results differ from run to run.
 RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
 # The beginnings of the names of operators that round their input to whole numbers.

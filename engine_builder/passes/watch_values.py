@@ -14,10 +14,7 @@ from ..format.dtypes import BOOL
 from ..graph.conversions import onnx_from_numpy
 from ..graph.edit import Editor, tidy
 from ..graph.ir import Graph, Node, Tensor
-from ..graph.walk import RESHAPES, describe, is_constant, origin, producer, scalar_of
-
-# Every element of the result is one of the first input.
-_PICKS = RESHAPES | {"Expand", "Gather", "GatherElements", "Slice", "Tile", "Transpose"}
+from ..graph.walk import PICKS, describe, is_constant, origin, producer, scalar_of
 
 
 def watch_computed_values(
@@ -77,7 +74,7 @@ def _doubtful_divisions(graph: Graph) -> list[Node]:
 def _always_fit(indices: Tensor, sizes: list[Dim]) -> bool:
     """Whether the indices are a range over the axis, or picked from constants within it."""
     if len(sizes) == 1:
-        indices = origin(indices, _PICKS)
+        indices = origin(indices, PICKS)
         if (steps := producer(indices, "Range")) is not None and indices.shape == sizes:
             return scalar_of(steps.inputs[0]) == 0 and scalar_of(steps.inputs[2]) == 1
     if not is_constant(indices):

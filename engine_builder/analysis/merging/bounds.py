@@ -4,15 +4,15 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
+import numpy as np
 import sympy
 
 from ...format.config import Condition, ValueRule
 from ...format.dims import Dim, from_values, parse_dim
 from ...format.dtypes import BOOL, is_float
 from ...graph.ir import Graph, Node, Tensor
-from ...graph.walk import RESHAPES, axes_of, axis_of, is_constant, present, producer
+from ...graph.walk import PICKS, RESHAPES, axes_of, axis_of, is_constant, present, producer
 
-_PICKS = RESHAPES | {"Expand", "Gather", "GatherElements", "Slice", "Tile", "Transpose"}
 _LARGEST_READ = 2**16
 # Repeated products would grow without end, and no index is near either of these.
 _LARGEST_END, _MOST_STEPS = 2**63, 16
@@ -40,7 +40,10 @@ class Bounds:
             if rule.kind == "mask":
                 self._known[rule.tensor] = Interval(0, 1)
             elif rule.kind == "index" and not rule.negative:
-                self._known.setdefault(rule.tensor, Interval(0, sympy.oo))
+                sizes = [parse_dim(size) for size in rule.sizes]
+                fixed = all(isinstance(size, int) for size in sizes)
+                last = max(sizes) - 1 if sizes and fixed else sympy.oo
+                self._known.setdefault(rule.tensor, Interval(0, last))
         # [batch, length] tensors, with a value that none of their rows begins with.
         self._first_not: dict[str, int | None] = {}
         if assumed is not None:
@@ -118,8 +121,11 @@ class Bounds:
             return Interval(shape[axis], shape[axis])
         if op in ("ArgMax", "ArgMin") and inputs[0].shape:
             return Interval(0, inputs[0].shape[axis_of(node, self._opset)] - 1)
-        if op in _PICKS or op == "Cast":
+        if op in PICKS:
             return self[inputs[0]]
+        if op == "Cast":
+            widens = inputs[0].dtype is not None and np.can_cast(inputs[0].dtype, result.dtype)
+            return self[inputs[0]] if widens or _holds(result.dtype, self[inputs[0]]) else _ANY
         if op == "ReduceSum" and inputs[0].shape and self[inputs[0]] == (0, 1):
             shape, axes = inputs[0].shape, axes_of(node) or range(len(inputs[0].shape))
             summed = [shape[axis] for axis in axes]
@@ -130,7 +136,12 @@ class Bounds:
             shape, axis = inputs[0].shape, self.value(inputs[1])
             return Interval(0, shape[axis]) if shape and isinstance(axis, int) else _ANY
         if op in ("Add", "Sub", "Mul", "Max", "Min", "Clip", "Range", "Mod"):
+            # NaN passes through a clamp, and any float that has no bounds may be NaN.
+            if is_float(result.dtype) and any(self[each] == _ANY for each in inputs):
+                return _ANY
             found = self._arithmetic(node)
+            if op in ("Add", "Sub", "Mul") and not _holds(result.dtype, found):
+                return _ANY
             return found if all(map(_is_modest, found)) else _ANY
         return _ANY
 
@@ -163,6 +174,13 @@ class Bounds:
                     return Interval(a.low, b.high - 1)
                 return Interval(a.low, a.high + (shape[0] - 1) * c.high)
         return _ANY
+
+
+def _holds(dtype: np.dtype, values: Interval) -> bool:
+    """Whether none of the values can overflow that type. Sizes are taken to fit."""
+    kind = np.iinfo(np.int64 if is_float(dtype) else dtype)
+    ends = map(sympy.sympify, values)
+    return all(kind.min <= end <= kind.max for end in ends if end.is_number)
 
 
 def _is_modest(end: Dim) -> bool:

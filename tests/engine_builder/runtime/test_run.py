@@ -152,6 +152,30 @@ def test_a_count_of_tokens_is_checked_only_if_it_can_pass_its_table(tmp_path, sc
             engine.run({"x": np.zeros((1, 8), bool)})
 
 
+@pytest.mark.parametrize(
+    ("kind", "steps", "bad"),
+    [
+        ("float", "held = Clip(x, low, high)  place = Cast<to = 7>(held)", np.float32("nan")),
+        ("int32", "a = Max(x, low)  b = Add(a, high)  place = Min(b, high)", np.int32(2**31 - 2)),
+        (
+            "int64",
+            "a = Max(x, low)  b = Cast<to = 6>(a)  c = Cast<to = 7>(b)  place = Min(c, high)",
+            np.int64(2**31),
+        ),
+    ],
+    ids=["NaN", "overflow", "narrowing"],
+)
+def test_an_index_that_can_slip_through_its_clamp_is_checked(tmp_path, kind, steps, bad):
+    body = f"""g ({kind}[n] x) => (float[n] y) {{
+        table = Constant<value = float[3] {{5, 6, 7}}>()
+        low = Constant<value = {kind} {{0}}>()  high = Constant<value = {kind} {{2}}>()
+        {steps}  y = Gather(table, place) }}"""
+    engine = load_engine(build_engine(write_model(tmp_path, body), backend="torch", no_check=True))
+    assert engine.run({"x": np.array([9], bad.dtype)})["y"].tolist() == [7]
+    with pytest.raises(InputError, match="Gather"):
+        engine.run({"x": np.array([bad])})
+
+
 def test_inputs_that_need_gradients_and_autocast_change_nothing(tmp_path):
     body = "g (float[n, 8] x) => (float[n, n] y) { t = Transpose(x)  y = MatMul(x, t) }"
     engine = load_engine(build_engine(write_model(tmp_path, body), backend="torch"))
