@@ -18,6 +18,8 @@ Entity = dict[str, Any]
 
 # A stride near the limit would make a window for almost every token.
 _MAX_WINDOWS = 256
+# A text with more than this for each token of all those windows is refused unread.
+_CHARACTERS_PER_TOKEN = 8
 
 
 class Window(NamedTuple):
@@ -42,6 +44,7 @@ class Tagger:
         self._frame, self._labels = tokenizer.frames[1], tokenizer.text.labels
         self._decoder = self._backend.decoder
         self._marks_subwords = bool(getattr(self._backend.model, "continuing_subword_prefix", ""))
+        self.max_strided = _MAX_WINDOWS * tokenizer.text.max_length * _CHARACTERS_PER_TOKEN
 
     def windows(
         self, text: str, index: int, truncate: bool, cut: Cut, stride: int | None = None
@@ -49,7 +52,12 @@ class Tagger:
         """One, unless `stride` asks for as many as cover the text. Raises `InputError`."""
         tokenizer = self._tokenizer
         side, room = cut.side or tokenizer.text.cut_side, tokenizer.room(self._frame, cut)
-        read = tokenizer.readable(text, index, truncate, side)
+        if stride is not None and len(text) > self.max_strided:
+            raise InputError(
+                f"text {index} has {len(text)} characters but 'stride' reads at most "
+                f"{self.max_strided}; send it in parts"
+            )
+        read = tokenizer.readable(text, index, truncate, side) if stride is None else text
         (found,) = self._backend.encode_batch([read], add_special_tokens=False)
         ids, spans = found.ids, np.array(found.offsets, np.int32).reshape(-1, 2)
         spans += len(text) - len(read) if side == "left" else 0

@@ -69,7 +69,7 @@ async def find_entities(
 
     # Windows that overlap hold each token this many times.
     repeats = task.text.max_length // max(task.text.max_length - (stride or 0), 1)
-    most = task.tokenizer.max_characters
+    most = task.tokenizer.max_characters if stride is None else tagger.max_strided
     all_rows = await task.in_chunks(texts, lambda text: min(len(text), most) * repeats, rows)
     logits = iter(await task.run_each(all_rows, np.copy))
     found, ignored = [], frozenset(ignored)

@@ -144,6 +144,13 @@ def test_entities_are_those_of_the_pipeline(server, client_of, folder, strategy)
         assert_same(found, pipeline(LONG, stride=stride, **options))
 
 
+def test_a_stride_reads_to_the_end_even_where_cutting_is_allowed(server, folder):
+    pipeline = hf.pipeline("token-classification", str(folder / "names"), device="cpu")
+    text, options = LONG * 25, {"stride": 2, "aggregation_strategy": "simple"}
+    found = post(server, "/models/names", inputs=text, parameters=options, truncate=True)
+    assert_same(found, pipeline(text, **options))
+
+
 def test_spans_count_from_the_start_of_a_text_that_is_cut_on_the_left(server, folder):
     pipeline = hf.pipeline("token-classification", str(folder / "names"), device="cpu")
     pipeline.tokenizer.truncation_side, text = "left", "🙂 " + LONG * 40
@@ -242,6 +249,7 @@ def test_info_gives_each_models_type(client_of):
         ("names", {"inputs": LONG}, 400, "'stride' in 'parameters'"),
         ("names", {"inputs": "a", "parameters": {"stride": 30}}, 400, "at most 29"),
         ("names", {"inputs": LONG * 9, "parameters": {"stride": 29}}, 400, "the limit is 256"),
+        ("names", {"inputs": LONG * 700, "parameters": {"stride": 1}}, 400, "at most 65536"),
         ("names", {"inputs": "a", "prompt_name": "query"}, 400, "no prompt 'query'"),
         ("pooled/embed_all", {"inputs": "a"}, 404, "--pooling none"),
         ("pooled/predict", {"inputs": "a"}, 404, "not a classifier"),
