@@ -87,6 +87,8 @@ class Connection(HttpToolsProtocol):
     def on_message_complete(self) -> None:
         self._in_headers = self._complete = True
         super().on_message_complete()
+        # uvicorn pauses at a large body, and would not see the client leave.
+        self.flow.resume_reading()
 
     def pause_writing(self) -> None:
         self._write_timer = self._abort_later()

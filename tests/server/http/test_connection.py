@@ -144,6 +144,12 @@ def test_reading_stays_paused_until_no_pipelined_request_waits(connect):
     assert peer.wire.reading and len(peer.wire.writes) == 3
 
 
+def test_reading_goes_on_after_a_large_body_so_that_a_client_is_seen_to_leave(connect):
+    peer = connect(OURS)
+    peer.send(b"POST / HTTP/1.1\r\nContent-Length: 100000\r\n\r\n" + b" " * 100_000)
+    assert peer.wire.reading
+
+
 def test_a_closed_connection_tells_every_request_and_is_not_written_to(connect):
     peer = connect(OURS)
     peer.send(POST * 2)
