@@ -1,5 +1,6 @@
 """The life of the server's own process: listen, load, serve, and stop on a signal."""
 
+import asyncio
 import signal
 import socket
 import threading
@@ -49,6 +50,10 @@ def serve(
             stopped.set()
             engines.fail("the server stopped unexpectedly")
 
+    def share() -> None:
+        if engines.share is not None:
+            asyncio.run_coroutine_threadsafe(engines.share(), loop).result()
+
     url = f"http://{address_text(*listeners[0].getsockname()[:2])}"
     # A script's background job starts with SIGINT ignored.
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -58,11 +63,11 @@ def serve(
         print(f"Listening on {url}", flush=True)
         if grpc is not None:
             listening.wait()
-            engines.share()
+            share()
             print(f"Listening for gRPC on {address_text(*grpc)}", flush=True)
         for build in builds:
             build()
-        engines.load_all()
+        engines.load_all(share)
         if not engines.ended.is_set():
             _print_routes(engines, url)
         engines.ended.wait()

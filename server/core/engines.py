@@ -4,7 +4,7 @@ import asyncio
 import gc
 import logging
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Coroutine, Mapping
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -36,11 +36,12 @@ class Engines(Repository["EngineHost"]):
             gauges.room = settings.max_queue_size
         # This is set when serving must stop, and `failure` says why.
         self.ended, self.failure = threading.Event(), ""
-        # With front ends, this gives them the loaded models, and blocks until all have them.
-        self.share: Callable[[], None] = lambda: None
+        # With front ends, this gives them the loaded models, and waits until all have them.
+        self.share: Callable[[], Coroutine[None, None, None]] | None = None
         self._reloading = asyncio.Lock()
 
-    def load_all(self) -> None:
+    def load_all(self, loaded: Callable[[], None] = lambda: None) -> None:
+        """`loaded` is called after each model, which is ready when that returns."""
         # This imports PyTorch, which takes seconds. By now the health routes answer.
         import_module(".engine_host", __package__)
         logger.info("engines compute on %d CPU threads", limit_threads(self.settings.threads))
@@ -52,7 +53,7 @@ class Engines(Repository["EngineHost"]):
                 self.loaded[name] = self._load(name)
             except SerrateError as error:
                 raise ServeError(f"cannot serve {name!r}: {error}") from error
-            self.share()
+            loaded()
             self.board.models[name].is_ready = True
         self._require_default_prompt()
 
@@ -68,7 +69,8 @@ class Engines(Repository["EngineHost"]):
                     f"load: {first_line(error)}"
                 ) from None
             old, self.loaded[name] = self.loaded[name], new
-            await asyncio.to_thread(self.share)
+            if self.share is not None:
+                await self.share()
             await old.retire()
             del old
             # An engine's graph has reference cycles, so only a collection frees its weights.

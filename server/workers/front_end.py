@@ -13,9 +13,8 @@ from typing import Any
 
 
 def main() -> None:
-    # Ctrl-C reaches every process of the server, and until it serves this one has nothing to do.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)
+    # A supervisor may signal every process, and until it serves this one has nothing to stop.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     from ..transports import new_loop
 
     new_loop().run_until_complete(_serve(json.load(sys.stdin)))

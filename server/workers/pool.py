@@ -5,6 +5,7 @@ import json
 import logging
 import mmap
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -30,7 +31,7 @@ _RESTART_SECONDS = 1
 
 
 class Pool:
-    """It runs in the engines' process. Only `share` and `stop` are for other threads."""
+    """It runs in the engines' process. Only `stop` is for other threads."""
 
     def __init__(
         self,
@@ -45,15 +46,12 @@ class Pool:
         # The file has no name, so no other process can open it and nothing is left behind.
         self._board_file = tempfile.TemporaryFile()  # noqa: SIM115
         self.engines = Engines(folders, settings, Board(folders, len(listeners), self._zeros))
-        self.engines.share = self.share
+        self.engines.share = self._share
         self._peers: dict[int, Peer] = {}
         self._stopped = asyncio.Event()
 
     async def run(self) -> None:
         await asyncio.gather(*map(self._keep_running, range(len(self._listeners))))
-
-    def share(self) -> None:
-        asyncio.run_coroutine_threadsafe(self._share(), self._loop).result()
 
     def stop(self) -> None:
         """The front ends answer the requests that they have accepted, and then `run` returns."""
@@ -120,6 +118,8 @@ class Pool:
         # The front ends fill the cores between them, so threads of their own would only compete.
         environment = {"TOKENIZERS_PARALLELISM": "false", **os.environ, "OPENBLAS_NUM_THREADS": "1"}
         environment["PYTHONPATH"] = os.pathsep.join(sys.path)
+        # It inherits this thread's mask. Ctrl-C reaches every process, and is for this one.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
         # The settings hold the API key, which the command line would show to other users.
         with tempfile.TemporaryFile("w+") as file:
             json.dump(setup, file)

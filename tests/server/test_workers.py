@@ -187,6 +187,14 @@ def test_the_front_ends_end_with_the_engines_process(dense_engine):
         wait_until(lambda: all(map(is_gone, front_ends)))
 
 
+def test_ctrl_c_as_the_front_ends_start_is_quiet(dense_engine):
+    with serving(dense_engine, "--workers=2", wait=False) as server:
+        wait_until(lambda: len(server.front_ends()) == 2)
+        for process in (*server.front_ends(), server.process):
+            process.send_signal(signal.SIGINT)
+        assert server.process.wait() == 0
+
+
 def test_another_server_cannot_join_the_port():
     listeners = listen_together("127.0.0.1", 0, 3)
     with ExitStack() as stack:
