@@ -2,7 +2,7 @@
 
 import os
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ import torch
 
 from serrate import engine_builder  # pyright: ignore[reportMissingImports]
 
-from ..harness.job import Bench, Row
+from ..harness.job import Bench, Row, SkippedError
 from ..harness.measure import agreement, in_turns, relative_error, timed
 from .process import Arrays, Server, build, serrate_server
 from .traffic import Traffic
@@ -128,6 +128,9 @@ def under_load(bench: Bench, traffic: Traffic, rounds: int, seconds: int) -> Non
             bench.record(**labels, **row, **checks[who, kind])
 
         mean, ours = float(traffic.tokens.mean()), servers["serrate"]
+        # Suspended for this long, the soak would take its requests to have hung.
+        with suppress(SkippedError):
+            bench.need("served soak")
         with bench.alone():
             for tokens, call in calls.items():
                 rate = round(tokens / timed(call, bench.device)["median_us"] * 1e6 / mean)
