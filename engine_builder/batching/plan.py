@@ -59,6 +59,7 @@ class Planner:
         # With --min-shapes, a part of a valid request may be too small to run.
         least = dict.fromkeys(self._layout.rows, 0) | self._layout.sequences
         self._any_part_runs = all(config.limits.dims[d].min <= 1 + n for d, n in least.items())
+        self._takes_no_rows = config.rows_are_independent
         self._most = [(dim, span.max) for dim, span in config.limits.dims.items()]
         # The inputs' names and shapes -> their untrimmed load and merging key.
         self._by_shapes: dict[tuple, tuple[Load, Hashable]] = {}
@@ -120,7 +121,11 @@ class Planner:
     def _is_divisible(self, piece: Piece, most_tokens: int) -> bool:
         is_long = piece.load.tokens > most_tokens and piece.load.sequences > 1
         is_proved = piece.key is not None and self._any_part_runs
-        return is_long and is_proved and self._layout.can_cut(piece.inputs)
+        if not (is_long and is_proved and self._layout.can_cut(piece.inputs)):
+            return False
+        # Empty sequences could end up alone in a part.
+        starts = self._layout.row_starts(piece.inputs).values()
+        return self._takes_no_rows or all(np.diff(each).all() for each in starts)
 
     def _divided(self, piece: Piece, most_tokens: Callable[[], int]) -> Iterable[Piece]:
         def bounds() -> Iterator[int]:

@@ -32,8 +32,8 @@ class _Kind(NamedTuple):
     """Only pieces of one kind share a batch."""
 
     priority: int
-    # Whether a piece takes most of a run by itself.
-    is_bulk: bool
+    # Whether a piece takes most of a run's time by itself.
+    is_long: bool
     key: Hashable
 
 
@@ -41,6 +41,8 @@ class _Kind(NamedTuple):
 class _Batch:
     kind: _Kind
     load: Load
+    # Whether its first piece took most of a run's time, or of its room.
+    is_bulk: bool
     jobs: list[Job] = field(default_factory=list)
 
 
@@ -71,11 +73,11 @@ class Batcher:
         loop, most, load = asyncio.get_running_loop(), self._gauges.run_tokens, piece.load
         kind = _Kind(priority, 2 * load.tokens > most, piece.key)
         batch = self._open.get(kind)
-        joins = batch is not None and batch.load.tokens + load.tokens <= most
-        if batch is not None and joins and (joined := self._together(batch.load, load)):
+        if batch is not None and (joined := self._joined(batch, load, most)):
             batch.load = joined
         else:
-            batch = _Batch(kind, load)
+            is_large = piece.key is not None and self._together(load, load) is None
+            batch = _Batch(kind, load, kind.is_long or is_large)
             self._queue[batch] = None
             if piece.key is not None:
                 self._open[kind] = batch
@@ -100,6 +102,14 @@ class Batcher:
         """Wait for the batches in flight."""
         self._threads.shutdown()
 
+    def _joined(self, batch: _Batch, load: Load, most_tokens: int) -> Load | None:
+        # In a bulk batch, a query would wait for all the bulk ones that are ahead of it.
+        if (
+            batch.is_bulk and len(self._queue) > 1
+        ) or batch.load.tokens + load.tokens > most_tokens:
+            return None
+        return self._together(batch.load, load)
+
     def _take(self, batch: _Batch) -> list[Job]:
         del self._queue[batch]
         if self._open.get(batch.kind) is batch:
@@ -109,20 +119,20 @@ class Batcher:
         self._gauges.waiting -= len(batch.jobs)
         return batch.jobs
 
-    def _rank(self, batch: _Batch) -> tuple[int, bool]:
+    def _turn(self, batch: _Batch) -> tuple[int, bool]:
         """Within a priority, bulk and other batches take turns, each in order of arrival."""
-        return batch.kind.priority, batch.kind.is_bulk == self._last_was_bulk
+        return batch.kind.priority, batch.is_bulk == self._last_was_bulk
 
     def _dispatch(self, loop: asyncio.AbstractEventLoop) -> None:
         self._dispatching = False
         while self._queue and self._in_flight < _MAX_IN_FLIGHT:
-            batch = min(self._queue, key=self._rank)
-            # While the engine is busy, a batch that can still grow gains by waiting. A bulk one
+            batch = min(self._queue, key=self._turn)
+            # While the engine is busy, a batch that can still grow gains by waiting. A long one
             # gains little from being prepared early, and would shut out a query that comes next.
-            if self._in_flight and (batch.kind.is_bulk or self._open.get(batch.kind) is batch):
+            if self._in_flight and (batch.kind.is_long or self._open.get(batch.kind) is batch):
                 return
             self._in_flight += 1
-            self._last_was_bulk = batch.kind.is_bulk
+            self._last_was_bulk = batch.is_bulk
             if self._launched:
                 self._launched.clear()
             self._threads.submit(self._work, self._take(batch), loop)

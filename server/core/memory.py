@@ -54,6 +54,10 @@ class Reservation:
             budget.take(counted - self._counted)
         self._counted, self.size = counted, size
 
+    def has_room(self, size: int) -> bool:
+        """Whether it could have that size now."""
+        return self._budget.taken - self._counted + size <= self._budget.total
+
     def add(self, size: int) -> None:
         """A negative size gives memory back."""
         self.resize(self.size + size)

@@ -89,8 +89,10 @@ class ModelService(Generic[AnyHost]):
         size = sum([array.nbytes for array in inputs.values()])
         memory.resize(held := memory.size + size)
         plan = await offload_if_slow(size, self._planner.plan, inputs)
-        plan = self._planner.in_short_runs(plan, self._run_tokens)
+        short = self._planner.in_short_runs(plan, self._run_tokens)
         # The outputs of a request that is cut exist twice while they are joined.
+        if plan.reply_bytes or short is plan or memory.has_room(held + 2 * short.reply_bytes):
+            plan = short
         _reserve(memory, held + plan.reply_bytes, self._sizer.expected(inputs), wanted)
         results: list[Result] = []
         # One piece is queued at a time, so that a large request takes turns with the others.

@@ -152,6 +152,20 @@ def test_on_a_slow_engine_a_query_waits_for_one_short_run_of_bulk_requests(small
     assert runs[:3] == ["5.0", "7.0", "6.0"]
 
 
+@pytest.mark.parametrize("workers", [1], indirect=True)
+def test_a_query_passes_requests_that_are_quick_but_take_most_of_a_batch(small, controls):
+    with held(small, controls) as running:
+        queued = []
+        for value, count in ((2, 1), (3, 1), (4, 2)):
+            queued.append(small.send("dense", {"x": np.full((5, 2), value, np.float32)}))
+            # The first leaves the queue when the second comes, to be prepared.
+            wait_until(lambda count=count: waiting(small) == count)
+        queued.append(small.send("dense", x(7)))
+        wait_until(lambda: waiting(small) == 3)
+    assert [answer_on(each) for each in (running, *queued)] == [2, 4, 6, 8, 14]
+    assert (controls / "runs").read_text().splitlines()[2] == "7.0"
+
+
 def test_abandoned_and_expired_requests_never_run(small, controls):
     with held(small, controls) as running:
         kept = small.send("dense", x(2))
