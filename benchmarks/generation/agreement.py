@@ -1,5 +1,7 @@
 """Whether a pretrained model's tokens in fp32 are transformers', alone and among other requests."""
 
+from typing import Any
+
 import torch
 
 from serrate import engine_builder  # pyright: ignore[reportMissingImports]
@@ -32,8 +34,8 @@ def agreement(bench: Bench, name: str) -> None:
     path = engine_builder.build_engine(name, bench.folder / name.replace("/", "-"), **options)
     has_encoder = hf.AutoConfig.from_pretrained(name).is_encoder_decoder
     auto = hf.AutoModelForSeq2SeqLM if has_encoder else hf.AutoModelForCausalLM
-    model, tokenizer = auto.from_pretrained(name, dtype=torch.float32), hf.AutoTokenizer
-    tokenizer, texts, params, expected = tokenizer.from_pretrained(name), [], [], []
+    model: Any = auto.from_pretrained(name, dtype=torch.float32)
+    tokenizer, texts, params, expected = hf.AutoTokenizer.from_pretrained(name), [], [], []
     for text, least, most in _REQUESTS:
         inputs = tokenizer(text, return_tensors="pt")
         start = 1 if has_encoder else inputs["input_ids"].shape[1]
