@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from .generation import GenerationConfig
 from .tasks import TASKS, TaskName
 
 FORMAT_VERSION = 1
@@ -206,3 +207,4 @@ class EngineConfig:
     text: TextConfig | None = None
     # Package -> the version that built the engine.
     versions: dict[str, str] = field(default_factory=dict)
+    generation: GenerationConfig | None = None

@@ -8,6 +8,7 @@ from ....plugins.op import Op
 from ...format.config import Ranges
 from ...format.dims import Dim, is_known
 from ...format.dtypes import BOOL, FLOATS, INT32, INT64
+from ...format.markers import SLOTS
 from ...graph.control_flow import holds_plugins, is_control
 from ...graph.edit import Editor, copy_graph
 from ...graph.ir import Graph, Node
@@ -71,7 +72,21 @@ def whole_plan_obstacles(graph: Graph, ranges: Ranges) -> dict[str, str]:
 def _obstacle(node: Node, ranges: Ranges, placement: Placement) -> str | None:
     if is_control(node):
         return "it is control flow, which runs on the CPU"
+    if _reads_cache(node):
+        return "a plan would copy the cache"
+    if node.op == "Split" and _feeds_cache(node):
+        # TensorRT-RTX 1.7 crashes on it.
+        return "between plans it is a view"
     return _lack(node, placement) or _shape_obstacle(node, ranges)
+
+
+def _reads_cache(node: Node) -> bool:
+    return any(SLOTS in (tensor.shape or ()) for tensor in node.inputs)
+
+
+def _feeds_cache(node: Node) -> bool:
+    readers = (reader for tensor in node.outputs for reader in tensor.outputs)
+    return any(_reads_cache(n) or (n.op in RESHAPES and _feeds_cache(n)) for n in readers)
 
 
 def _lack(node: Node, placement: Placement) -> str | None:

@@ -1,0 +1,36 @@
+"""A request, and how far it has come."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from ...batching.outputs import RequestOutput
+from ...errors import SerrateError
+from ..decoding import Search, Variant
+
+Listener = Callable[["Request", RequestOutput | SerrateError], None]
+
+
+@dataclass(eq=False)
+class Request:
+    # The encoder's tokens. The decoder's prompt is `search.prompt`.
+    source: Sequence[int]
+    search: Search
+    listener: Listener | None = None
+    streams: bool = False
+    variant: Variant = field(default_factory=Variant)
+    # While it runs: a row of the cache's tables for each of its sequences, and its pages.
+    lanes: list[int] = field(default_factory=list)
+    pages: list[int] = field(default_factory=list)
+    # How many tokens of each sequence have been given to the decoder.
+    length: int = 0
+
+    @cached_property
+    def prompt_token_ids(self) -> list[int]:
+        return list(self.source or self.search.prompt)
+
+    @property
+    def slots(self) -> int:
+        """The most keys that it stores. All its sequences share the prompt's."""
+        params = self.search.params
+        return len(self.source) + len(self.search.prompt) + params.width * (params.max_tokens - 1)
