@@ -37,6 +37,18 @@ def wrap_op_call(op: Any, wrap: Callable[[Callable[..., Any]], Callable[..., Any
         builtins._register_builtin(op._op, name)
 
 
+def schema_of(name: str) -> Any:
+    """Of the default overload of "namespace::op"."""
+    return torch._C._get_schema(name, "")
+
+
+def recording_mode() -> type:
+    """The dispatch mode that records the graph of an export, or of torch.compile."""
+    from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode
+
+    return ProxyTorchDispatchMode
+
+
 def gpu_sleep(cycles: int) -> None:
     torch.cuda._sleep(cycles)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Literal
 
 from ..errors import BuildError
 from ..format.config import ValueRule
@@ -50,7 +51,7 @@ def declare_jagged(graph: Graph, declarations: Sequence[str]) -> list[tuple[Tens
 
 
 def declared_rules(graph: Graph, declared: Sequence[tuple[Tensor, Tensor]]) -> list[ValueRule]:
-    shown = {rule.tensor: rule.kind for rule in jagged_input_rules(graph)}
+    shown = {rule.tensor: rule.kind for rule in jagged_input_rules(graph) if rule.kind != "index"}
     rules = []
     for divider, values in declared:
         summed = any(
@@ -59,9 +60,7 @@ def declared_rules(graph: Graph, declared: Sequence[tuple[Tensor, Tensor]]) -> l
             if node.op in ("CumSum", "lengths_to_offsets")
         )
         is_lengths = summed or "length" in divider.name.lower()
-        if divider.name in shown:
-            is_lengths = shown[divider.name] == "lengths"
-        kind = "lengths" if is_lengths else "offsets"
+        kind = shown.get(divider.name, "lengths" if is_lengths else "offsets")
         rules.append(ValueRule(divider.name, kind, [dim_text(values.shape[0])]))
     return rules
 
@@ -69,7 +68,7 @@ def declared_rules(graph: Graph, declared: Sequence[tuple[Tensor, Tensor]]) -> l
 def jagged_input_rules(graph: Graph) -> Iterator[ValueRule]:
     """The rules that the ops set for the graph's inputs."""
     for offsets, rows, _ in _offsets(graph):
-        if (rule := _input_rule(graph, offsets, rows)) is not None:
+        if (rule := divider_rule(graph, offsets, rows)) is not None:
             yield rule
     for indices, rule, _ in _indices(graph):
         if (source := _input_behind(indices)) is not None:
@@ -79,7 +78,7 @@ def jagged_input_rules(graph: Graph) -> Iterator[ValueRule]:
 def jagged_watches(graph: Graph, trusted: set[int]) -> Iterator[Watch]:
     """What can be checked only as the graph runs. A rule that names its tensor is for an input."""
     for offsets, rows, node in _offsets(graph):
-        if id(node) not in trusted and _input_rule(graph, offsets, rows) is None:
+        if id(node) not in trusted and divider_rule(graph, offsets, rows) is None:
             sizes = [] if rows is None else [dim_text(rows)]
             yield offsets, ValueRule("", "offsets", sizes, reader=describe(node)), None
     for indices, rule, node in _indices(graph):
@@ -93,7 +92,7 @@ def jagged_watches(graph: Graph, trusted: set[int]) -> Iterator[Watch]:
             yield counts, ValueRule(name, "counts", reader=reader), within
 
 
-def divider_behind(offsets: Tensor) -> tuple[Tensor, str] | None:
+def divider_behind(offsets: Tensor) -> tuple[Tensor, Literal["offsets", "lengths"]] | None:
     """The input of offsets or lengths that this tensor is, or is the running total of."""
     kind, lengths = "offsets", summed_lengths(origin(offsets))
     if lengths is not None:
@@ -102,15 +101,19 @@ def divider_behind(offsets: Tensor) -> tuple[Tensor, str] | None:
     return (source, kind) if source is not None and len(source.shape) == 1 else None
 
 
-def _input_rule(graph: Graph, offsets: Tensor, rows: Dim | None) -> ValueRule | None:
-    divider = divider_behind(offsets)
-    if divider is None or rows is None:
+def divider_rule(graph: Graph, offsets: Tensor, rows: Dim | None) -> ValueRule | None:
+    """The rule for an input that makes these offsets valid, and makes them end at `rows`."""
+    divider, dims = divider_behind(offsets), symbols_in(d for t in graph.inputs for d in t.shape)
+    starts, end = closed_starts(origin(offsets)) or (None, None)
+    if starts is not None and end == rows and (source := _input_behind(starts)) is not None:
+        divider = (source, "starts") if len(source.shape) == 1 else None
+    if divider is None or rows is None or not is_known([rows], dims):
         return None
     # A fixed size that no input has is a capacity, which the offsets need not fill.
     if is_static([rows]) and all(tensor.shape[:1] != [rows] for tensor in graph.inputs):
         return None
     source, kind = divider
-    return ValueRule(source.name, "lengths" if kind == "lengths" else "offsets", [dim_text(rows)])
+    return ValueRule(source.name, kind, [dim_text(rows)])
 
 
 def _input_behind(tensor: Tensor) -> Tensor | None:
@@ -128,6 +131,19 @@ def summed_lengths(offsets: Tensor) -> Tensor | None:
         return _totalled(totals)
     padded = _totalled(offsets)
     return None if padded is None else _after_a_zero(padded)
+
+
+def closed_starts(offsets: Tensor) -> tuple[Tensor, Dim] | None:
+    """The starts and the size, if this is a vector followed by the size of a first axis."""
+    node = producer(offsets, "Concat")
+    if node is None or len(node.inputs) != 2 or list(node.inputs[1].shape or ()) != [1]:
+        return None
+    starts, end = node.inputs[0], origin(node.inputs[1])
+    if is_constant(end):
+        return starts, int(end.values.item())
+    pick = producer(end, "Gather")
+    whole = producer(pick.inputs[0], "Shape") if pick and scalar_of(pick.inputs[1]) == 0 else None
+    return (starts, whole.inputs[0].shape[0]) if whole and not whole.attrs else None
 
 
 def _totalled(tensor: Tensor) -> Tensor | None:
@@ -175,5 +191,6 @@ def describe_jagged(layout: BatchLayout) -> list[str]:
     for rule in layout.dividers:
         values = [name for name, dim in layout.first_axes.items() if dim == rule.sizes[0]]
         what = ", ".join(values) or f"{rule.sizes[0]} rows"
-        notes.append(f"jagged: {rule.tensor} holds the {rule.kind} of {what}")
+        most = f", with at most {rule.longest} rows in a sequence" if rule.longest else ""
+        notes.append(f"jagged: {rule.tensor} holds the {rule.kind} of {what}{most}")
     return notes

@@ -28,10 +28,12 @@ from ..graph.walk import (
     describe,
     is_constant,
     names,
+    origin,
     present,
     scalar_of,
 )
 from .host_tensors import host_tensors
+from .jagged import closed_starts
 
 # The inputs that may be computed from shapes.
 _SIZE_INPUTS = {"Reshape": 1, "Expand": 1, "Tile": 1, "ConstantOfShape": 0, "Range": 1}
@@ -57,6 +59,9 @@ def require_independent_rows(graph: Graph, layout: BatchLayout) -> None:
         from_shapes = [index for index, tensor in enumerate(node.inputs) if tensor.name in host]
         if (op := op_of(node)) is not None:
             fits = _plugin_fits(node, op, from_shapes, sizes)
+        elif (closed := closed_starts(node.outputs[0])) and from_shapes == [1]:
+            # Padding adds a sequence, and that one takes the spare rows.
+            fits = layout.starts.get(origin(closed[0]).name) == str(closed[1])
         else:
             fits = set(from_shapes) <= {_SIZE_INPUTS.get(node.op)} and _keeps_first_rows(node)
         if not fits:
@@ -127,7 +132,7 @@ def _keeps_first_rows(node: Node) -> bool:
     varying = [
         index for index, tensor in enumerate(node.inputs) if tensor.name and _has_rows(tensor)
     ]
-    if node.op in ELEMENTWISE or node.op in ("Expand", "CastLike"):
+    if node.op in ELEMENTWISE or node.op in ("Expand", "CastLike", "PRelu"):
         return all(_lines_up(node.inputs[index], result) for index in varying)
     if node.op == "Concat":
         if node.attrs["axis"] % len(result.shape) == 0:

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ..format.config import EngineConfig, TensorInfo
+from ..format.config import EngineConfig, TensorInfo, ValueRule
 from ..format.dims import parse_dim, size_of
 from ..format.dtypes import FP32, is_float
-from ..format.layout import BatchLayout
+from ..format.layout import DIVIDERS, BatchLayout
 
 Inputs = dict[str, np.ndarray]
 
@@ -34,28 +34,26 @@ def _draw(
 ) -> np.ndarray:
     shape = [size_of(parse_dim(dim), sizes) for dim in info.shape or ()]
     dtype, rules = np.dtype(info.dtype), [r for r in config.value_rules if r.tensor == info.name]
-    bounds = {
-        kind: [[size_of(parse_dim(n), sizes) for n in r.sizes] for r in rules if r.kind == kind]
-        for kind in ("index", "offsets", "lengths")
-    }
+    tables = [[size_of(parse_dim(n), sizes) for n in r.sizes] for r in rules if r.kind == "index"]
     padding = config.padding if config.padding and config.padding.input == info.name else None
-    if bounds["offsets"]:
-        values = _offsets(math.prod(shape) - 1, bounds["offsets"][0][0], random, padded)
-    elif bounds["lengths"]:
-        values = np.diff(_offsets(math.prod(shape), bounds["lengths"][0][0], random, padded))
+    right_padded = any(rule.kind == "right_padded" for rule in rules)
+    if divider := next((rule for rule in rules if rule.kind in DIVIDERS), None):
+        values = _divider(divider, math.prod(shape), sizes, random, padded)
     elif any(rule.kind == "counts" for rule in rules):
         # Sequences of drawn offsets have at least one row, but for the third.
         fit = all(sizes[dim] >= shape[0] for dim in BatchLayout.of(config).rows)
         values = (np.arange(shape[0]) % 2 == 1) & fit
-    elif bounds["index"]:
+    elif tables:
         most = min(np.iinfo(dtype).max, np.iinfo(np.int64).max)
-        end = np.minimum(np.min(bounds["index"], axis=0), most).squeeze()
+        end = np.minimum(np.min(tables, axis=0), most).squeeze()
         values = random.integers(0, end, shape)
         if padding:
             values = np.where(values == padding.value, (values + 1) % end, values)
-            values = np.where(_kept(shape, padded), values, padding.value)
-    elif any(rule.kind == "right_padded" for rule in rules):
-        values = np.sort(_kept(shape, padded))[:, ::-1]
+            values = np.where(_kept(shape, padded, right_padded), values, padding.value)
+    elif right_padded:
+        values = _kept(shape, padded, right_padded)
+        if padding and padding.value:
+            values = np.where(values, padding.value + 1, padding.value)
     elif rules or (len(shape) == 2 and "mask" in info.name.lower()):
         values = _kept(shape, padded) != bool(padding and padding.value)
     elif is_float(dtype):
@@ -71,6 +69,20 @@ def _draw(
     return np.asarray(values).astype(dtype)
 
 
+def _divider(
+    rule: ValueRule,
+    entries: int,
+    sizes: Mapping[str, int],
+    random: np.random.Generator,
+    uneven: bool,
+) -> np.ndarray:
+    sequences, rows = entries - (rule.kind == "offsets"), size_of(parse_dim(rule.sizes[0]), sizes)
+    offsets = _offsets(sequences, rows, random, uneven)
+    if rule.longest is not None and np.diff(offsets).max() > rule.longest:
+        offsets = np.arange(sequences + 1) * rows // sequences
+    return np.diff(offsets) if rule.kind == "lengths" else offsets[:entries]
+
+
 def _offsets(sequences: int, rows: int, random: np.random.Generator, uneven: bool) -> np.ndarray:
     weights = random.uniform(0.2, 1, sequences) if uneven else np.ones(sequences)
     weights[2:3] *= not uneven
@@ -79,7 +91,7 @@ def _offsets(sequences: int, rows: int, random: np.random.Generator, uneven: boo
     return np.append(0, ends)
 
 
-def _kept(shape: list[int], padded: bool) -> np.ndarray:
+def _kept(shape: list[int], padded: bool, only_right: bool = False) -> np.ndarray:
     """Rows in turn: full, padded on the right, on the left, and with holes."""
     kept = np.ones(shape, bool)
     if padded and len(shape) == 2 and shape[1] > 1:
@@ -87,7 +99,7 @@ def _kept(shape: list[int], padded: bool) -> np.ndarray:
         kept[1::4, length // 2 :] = False
         kept[2::4, : length // 3] = False
         kept[3::4, 1::3] = False
-    return kept
+    return np.sort(kept)[:, ::-1] if only_right else kept
 
 
 def example_inputs(config: EngineConfig, most_values: int) -> Inputs | None:

@@ -79,6 +79,11 @@ class Merger:
             if name in self.layout.offsets:
                 lengths = np.concatenate([[0], *(part[1:] - part[:-1] for part in parts)])
                 merged[name] = lengths.cumsum().astype(parts[0].dtype)
+            elif name in self.layout.starts:
+                values = self.layout.values_of(self.layout.starts[name])
+                before = np.cumsum([0, *(len(request[values]) for request in requests[:-1])])
+                merged[name] = np.concatenate(parts)
+                merged[name] += before.repeat([*map(len, parts)]).astype(parts[0].dtype)
             elif len({part.shape[1:] for part in parts}) == 1:
                 merged[name] = np.concatenate(parts)
             else:
@@ -119,6 +124,8 @@ class Merger:
                 values = inputs[name]
                 if name in self.layout.offsets:
                     part[name] = values[start : stop + 1] - values[start]
+                elif name in self.layout.starts:
+                    part[name] = values[start:stop] - values[start]
                 elif (rows := starts.get(str(shape[0]))) is not None:
                     part[name] = values[rows[start] : rows[stop]]
                 else:

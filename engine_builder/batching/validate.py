@@ -120,11 +120,16 @@ class ValueCheck:
             case "mask":
                 if values.dtype.kind != "b" and not _all_below(values, 2):
                     self._refuse(values, (values != 0) & (values != 1), "a mask holds only 0 and 1")
+            case "right_padded" if rule.padding is not None:
+                why = f"this engine takes the padding id {rule.padding} only at a row's end"
+                real = values != rule.padding
+                early = np.arange(values.shape[1]) < real.sum(1, keepdims=True)
+                self._refuse(values, early & ~real, f"{why}; pad on the right")
             case "right_padded":
                 why = "this engine takes only rows of ones and then zeros; pad on the right"
                 ones = np.arange(values.shape[1]) < (values == 1).sum(1, keepdims=True)
                 self._refuse(values, values != ones, why)
-            case "offsets":
+            case "offsets" | "starts":
                 rows = size_of(self._bounds[0], sizes) if self._bounds else 2**63
                 self._offsets(values.reshape(-1), rows)
             case "lengths":
@@ -138,6 +143,16 @@ class ValueCheck:
             case "divisor":
                 if values.any():
                     raise InputError(f"{rule.reader} divides an integer by zero")
+        if rule.longest is not None:
+            rows = size_of(self._bounds[0], sizes)
+            self._longest(values if rule.kind == "lengths" else np.diff(values, append=rows))
+
+    def _longest(self, lengths: np.ndarray) -> None:
+        if (found := lengths.item(at := lengths.argmax())) > self._rule.longest:
+            raise InputError(
+                f"sequence {at} of {self._name} has {found} rows but this engine takes at most "
+                f"{self._rule.longest} in one; the model's positions end there, so shorten it"
+            )
 
     def _index(self, values: np.ndarray, bounds: list[int]) -> None:
         ends = np.array(bounds if len(bounds) > 1 else bounds[0])
@@ -160,7 +175,7 @@ class ValueCheck:
         if end > rows:
             raise InputError(f"{name} ends at {end} but there are only {rows} rows")
         # Offsets that the model computes may leave rows spare.
-        if end < rows and not self._rule.reader:
+        if end < rows and not self._rule.reader and self._rule.kind == "offsets":
             raise InputError(f"{name} ends at {end} but must end at the number of rows, {rows}")
 
     def _lengths(self, lengths: np.ndarray, rows: int) -> None:

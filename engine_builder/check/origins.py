@@ -50,7 +50,7 @@ def verify_conversion(path: Path, source: Graph, cases: Sequence[Case]) -> list[
 
 
 def take_file_answers(cases: Sequence[Case], written: Graph) -> None:
-    """`cases` hold the answers with ONNX Runtime's operators spelled out, and get the file's."""
+    """`cases` hold the answers of the graph as it was read, and get the file's."""
     if not cases:
         return
     annotate_shapes(written)
@@ -66,8 +66,9 @@ def take_file_answers(cases: Sequence[Case], written: Graph) -> None:
     for name, gap in worst_errors(cases, answers).items():
         if gap > most and is_float(answers[0][name].dtype):
             raise CheckError(
-                f"spelling out ONNX Runtime's operators changes output {name!r} by {gap:.2g} but "
-                f"may by {most:.2g}; build the model as it was before ONNX Runtime optimised it"
+                f"spelling out ONNX Runtime's operators, or replacing embedding bags, changes "
+                f"output {name!r} by {gap:.2g} but may by {most:.2g}; build the model as it was "
+                "before any optimiser changed it"
             )
     for case, found in zip(cases, answers, strict=True):
         case.expected = found

@@ -102,6 +102,16 @@ def _within_budget(
             if isinstance(dim, str) and dim != fixed and limits.max_num_tokens:
                 most = limits.max_num_tokens // size_of(parse_dim(other), sizes)
                 sizes[dim] = max(limits.dims[dim].min, min(sizes[dim], most))
+    layout = BatchLayout.of(config)
+    for dim, rule in layout.rows.items():
+        if rule.longest is None:
+            continue
+        if dim == fixed:
+            for other, extra in layout.sequences.items():
+                needed = max(sizes[other], cdiv(sizes[dim], rule.longest) + extra)
+                sizes[other] = min(needed, limits.dims[other].max)
+        entries = size_of(parse_dim(layout.first_axes[rule.tensor]), sizes)
+        sizes[dim] = min(sizes[dim], (entries - (rule.kind == "offsets")) * rule.longest)
     return sizes
 
 

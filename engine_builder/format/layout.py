@@ -12,11 +12,12 @@ from .dims import Sizes, parse_dim, symbols_in
 
 Role = Literal["batch", "length", "offsets", "rows", "other"]
 Arrays = Mapping[str, np.ndarray]
+DIVIDERS = ("offsets", "starts", "lengths")
 
 
 class BatchLayout:
     """An input has an entry for each sequence, or is jagged: its rows are those of all the
-    sequences, one after another, and an input of offsets or lengths divides them.
+    sequences, one after another, and an input of offsets, starts or lengths divides them.
     """
 
     def __init__(
@@ -30,10 +31,10 @@ class BatchLayout:
         # An input's dimension is a number or a plain name.
         self.shapes = {i.name: [d for d in i.shape or () if d is not None] for i in inputs}
         self.first_axes = {name: shape[0] for name, shape in self.shapes.items() if shape}
-        self.dividers = [
-            r for r in rules if r.kind in ("offsets", "lengths") and r.tensor in self.shapes
-        ]
+        self.dividers = [r for r in rules if r.kind in DIVIDERS and r.tensor in self.shapes]
         self.offsets = {rule.tensor for rule in self.dividers if rule.kind == "offsets"}
+        # Each input of starts, with the number of rows at which its last sequence ends.
+        self.starts = {r.tensor: r.sizes[0] for r in self.dividers if r.kind == "starts"}
         self.dims = [*{d: d for shape in self.shapes.values() for d in shape if isinstance(d, str)}]
         # Each dimension of rows, with an input that divides it.
         self.rows = {str(r.sizes[0]): r for r in self.dividers if r.sizes[0] in self.dims}
@@ -125,7 +126,7 @@ class BatchLayout:
 
     def row_starts(self, inputs: Arrays) -> dict[str, np.ndarray]:
         """For each dimension of rows, the row at which each sequence starts, and then the end."""
-        return {dim: _starts(rule, inputs) for dim, rule in self.rows.items()}
+        return {dim: self._edges(rule, inputs) for dim, rule in self.rows.items()}
 
     def token_starts(self, inputs: Arrays, sizes: Sizes) -> np.ndarray:
         """How many tokens, or jagged rows, come before each sequence, and then the total."""
@@ -140,7 +141,7 @@ class BatchLayout:
         """False where two inputs divide the same rows differently."""
         starts = self.row_starts(inputs)
         return all(
-            np.array_equal(_starts(r, inputs), starts[str(r.sizes[0])]) for r in self.dividers
+            np.array_equal(self._edges(r, inputs), starts[str(r.sizes[0])]) for r in self.dividers
         )
 
     def cut_points(self, inputs: Arrays, sizes: Sizes, count: int) -> list[int]:
@@ -174,9 +175,19 @@ class BatchLayout:
             points.append(stop)
         return points
 
+    def values_of(self, rows: int | str) -> str:
+        """An input that has this dimension of rows."""
+        return next(name for name, first in self.first_axes.items() if first == rows)
+
+    def _edges(self, rule: ValueRule, inputs: Arrays) -> np.ndarray:
+        values = inputs[rule.tensor].astype(np.int64)
+        if rule.kind == "starts":
+            return np.append(values, len(inputs[self.values_of(rule.sizes[0])]))
+        return values if rule.kind == "offsets" else np.append(0, values).cumsum()
+
     def _refuse_long_sequence(self, dim: str, lengths: np.ndarray, most: int) -> None:
         if lengths.max() > most:
-            name = next(name for name, first in self.first_axes.items() if first == dim)
+            name = self.values_of(dim)
             raise InputError(
                 f"sequence {lengths.argmax()} of {name!r} has {lengths.max()} rows but this engine "
                 f"takes at most {most}; shorten it, or build with a larger --max-num-tokens"
@@ -186,8 +197,3 @@ class BatchLayout:
 def row_ends(keep: np.ndarray) -> np.ndarray:
     """One past the last kept token of each row. A row with none ends at its full length."""
     return keep.shape[1] - keep[:, ::-1].argmax(1)
-
-
-def _starts(rule: ValueRule, inputs: Arrays) -> np.ndarray:
-    values = inputs[rule.tensor].astype(np.int64)
-    return values if rule.kind == "offsets" else np.append(0, values).cumsum()

@@ -70,9 +70,13 @@ def gives_containers(node: Node) -> bool:
     """Whether it is control flow with a sequence or an optional among its results."""
     if not is_control(node):
         return False
-    values = [v for body in bodies_of(stored_node(node)).values() for v in body.output]
+    proto = stored_node(node)
+    values = [v for body in bodies_of(proto).values() for v in body.output]
     kinds = {value.type.WhichOneof("value") for value in values}
-    return node.op == "SequenceMap" or bool(kinds - {None, "tensor_type"})
+    # PyTorch's default exporter declares no type for the list that a loop appends to.
+    lists = {n.output[0] for n in inner_nodes(proto) if n.op_type == "SequenceInsert"}
+    appends = any(value.name in lists for value in values)
+    return node.op == "SequenceMap" or appends or bool(kinds - {None, "tensor_type"})
 
 
 def close_control_flow(graph: GraphProto) -> None:

@@ -37,6 +37,7 @@ from ..graph.walk import (
 from ..graph.watch import Overrun, watched
 from ..sources.runtime_operators.writer import Writer
 from .attention.standard_node import spell_out_attention
+from .last_offset import settle_total_len
 from .overwrites import overwrites_all
 
 FOLD_SECONDS, FOLD_MEMORY = 10, 2**30
@@ -61,6 +62,7 @@ def simplify(graph: Graph) -> dict[str, int]:
         if spelled := spell_out_attention(node, write):
             waiting.extendleft(reversed(spelled))
             continue
+        settle_total_len(node, write)
         inference.annotate(node)
         result = node.outputs[0]
         if result.name in outputs:

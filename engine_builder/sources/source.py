@@ -12,6 +12,7 @@ from ..errors import BuildError
 from ..format.config import ValueRule
 from ..graph.ir import Graph
 from ..options import TEXT_OPTIONS, BuildOptions, flag_of
+from .bags.replace import replace_bags
 from .dimensions import split_dimensions
 from .names import is_text_model
 from .onnx_file import read_source
@@ -35,7 +36,7 @@ class Source:
     onnx_file: Path | None = None
     module: SavedModule | None = None
     text: "TextModel | None" = None
-    # The file's own graph, where `graph` spells out ONNX Runtime's operators.
+    # The file's own graph, where `graph` spells out ONNX Runtime's operators or replaces loops.
     written: Graph | None = None
     rules: Sequence[ValueRule] = ()
     # For the report: where the graph is not as the file has it.
@@ -59,13 +60,16 @@ def read_model(model: str | PathLike[str], options: BuildOptions, scratch: Path)
     if not is_torch_file(path):
         return _read_onnx(path, options)
     module = SavedModule(path, options)
-    return Source(source_from_module(module, options), options, module=module)
+    graph, _, notes = replace_bags(source_from_module(module, options))
+    return Source(graph, options, module=module, notes=notes)
 
 
 def _read_onnx(path: Path, options: BuildOptions) -> Source:
     notes = split_dimensions(graph := read_source(path), options)
-    source = Source(graph, options, onnx_file=path, notes=notes)
+    graph, written, found = replace_bags(graph)
+    source = Source(graph, options, onnx_file=path, written=written, notes=(notes := notes + found))
     if (spelled := spell_out(graph, any_mask=options.keep_padding or options.no_fusion)) is None:
         return source
     notes += spelled.notes
-    return replace(source, graph=spelled.graph, written=graph, rules=spelled.rules, notes=notes)
+    written = graph if written is None else written
+    return replace(source, graph=spelled.graph, written=written, rules=spelled.rules, notes=notes)

@@ -128,21 +128,32 @@ def register_torchscript_symbolic(op: Op) -> None:
             0 if parameter.name in op.unused else _from_value(graph, op, parameter, value)
             for parameter, value in zip(op.parameters, values, strict=True)
         ]
-        inputs, attributes = node_from_arguments(op, op.settle(*arguments))
-        outputs = graph.op(
-            f"{NAMESPACE}::{op.name}",
-            *(_missing(graph) if value is None else value for value in inputs),
-            outputs=op.output_count,
-            **{f"{name}_{type(value).__name__[0]}": value for name, value in attributes.items()},
-        )
-        _set_types(op, inputs, attributes, outputs if op.output_count > 1 else [outputs])
-        return outputs
+        return script_node(graph, op, arguments)
 
     register(f"{NAMESPACE}::{op.name}", refuse if op.mutates else symbolic, 1)
     if op.mutates:
         # The builder rewrites a saved module to call this twin, which returns the new value. The
         # exporter looks a name up without its last underscore.
         register(f"{NAMESPACE}::_{op.name.removesuffix('_')}", symbolic, 1)
+
+
+def script_node(graph: Any, op: Op, arguments: Sequence[Any]) -> Any:
+    """Record the node while the `dynamo=False` exporter runs."""
+    inputs, attributes = node_from_arguments(op, op.settle(*arguments))
+    outputs = graph.op(
+        f"{NAMESPACE}::{op.name}",
+        *(_missing(graph) if value is None else value for value in inputs),
+        outputs=op.output_count,
+        **{f"{name}_{type(value).__name__[0]}": value for name, value in attributes.items()},
+    )
+    _set_types(op, inputs, attributes, outputs if op.output_count > 1 else [outputs])
+    return outputs
+
+
+def script_scalar(graph: Any, position: int) -> Any:
+    """An argument of the call being converted, as a number. None if an input may change it."""
+    fixed = fixed_value(graph, position, _op_output_sizes)
+    return None if fixed is None else fixed.item()
 
 
 def _from_value(graph: Any, op: Op, parameter: Parameter, value: Any) -> Any:
@@ -159,9 +170,9 @@ def _from_value(graph: Any, op: Op, parameter: Parameter, value: Any) -> Any:
         return _DTYPES.get(number, f"type number {number}")
     if parameter.kind == "str":
         return script_constant(value, "s", parameter.name)
-    if (fixed := fixed_value(graph, op.positions[parameter.name], _op_output_sizes)) is None:
+    if (fixed := script_scalar(graph, op.positions[parameter.name])) is None:
         raise ComputedScalarError.of(op, parameter)
-    return fixed.item()
+    return fixed
 
 
 def _missing(graph: Any) -> Any:

@@ -61,7 +61,7 @@ def _watched(op: Op, watched: Sequence[Parameter], call: Callable[..., Any]) -> 
             return result
         if torch.onnx.is_in_onnx_export():
             for parameter, value in given.items():
-                if parameter.kind != "size" and _is_symbolic(value):
+                if parameter.kind != "size" and is_symbolic(value):
                     raise ComputedScalarError.of(op, parameter)
         return call(*args, **kwargs)
 
@@ -82,7 +82,7 @@ def _connect(op: Op, given: Mapping[Parameter, Any]) -> None:
             node.replaceInput(op.positions[parameter.name], number)
 
 
-def _is_symbolic(value: Any) -> bool:
+def is_symbolic(value: Any) -> bool:
     from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
     symbolic = isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool)

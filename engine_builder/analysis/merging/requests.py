@@ -11,8 +11,8 @@ from ...format.layout import BatchLayout
 from ...format.markers import RUNTIME_DOMAIN, TOKENS
 from ...graph.ir import Graph, Node, Tensor
 from ...graph.plugin_nodes import named_arguments, op_of
-from ...graph.walk import COMPARISONS, present, producer
-from ..jagged import summed_lengths
+from ...graph.walk import COMPARISONS, origin, present, producer
+from ..jagged import closed_starts, summed_lengths
 from .bounds import Bounds
 from .follow import Column, Follower, Stop, counts_from_zero, is_reshape
 from .operators import BROADCASTING, MOVES, works_along
@@ -33,9 +33,10 @@ class Requests(Follower):
         ends = {rule.tensor: symbol(str(rule.sizes[0])) for rule in layout.dividers}
         # For offsets, where they end. For a vector of lengths, what they add up to.
         self._offsets = {name: ends[name] for name in layout.offsets}
-        self._totals = {name: end for name, end in ends.items() if name not in layout.offsets}
+        self._totals = {r.tensor: ends[r.tensor] for r in layout.dividers if r.kind == "lengths"}
+        self._starts = {name: ends[name] for name in layout.starts}
         # An index that is higher in a merged run, by this size summed over the earlier requests.
-        self._shifts: dict[str, Dim] = {}
+        self._shifts: dict[str, Dim] = dict(self._starts)
         # Those of them that are a sequence's start or end.
         self._ends: set[str] = set()
         # A [sequences, rows] tensor, with its truth where the two are of different requests.
@@ -51,6 +52,8 @@ class Requests(Follower):
     def inputs(self, node: Node) -> list[tuple[int, Tensor]]:
         # The steps from lengths to offsets count as one.
         lengths = summed_lengths(node.outputs[0])
+        if self._closes_starts(node) is not None:
+            return [(0, node.inputs[0])]
         return super().inputs(node) if lengths is None else [(0, lengths)]
 
     def size_inputs(self, node: Node) -> set[int]:
@@ -211,11 +214,19 @@ class Requests(Follower):
         values = [self.bounds.value(tensor) for tensor in node.inputs]
         if (lengths := summed_lengths(node.outputs[0])) is not None:
             return self._totals.get(lengths.name)
+        if (end := self._closes_starts(node)) is not None:
+            return end
         if node.op == "Range" and values[0] == 0 and values[2] is not None:
             return self._count * values[2]
         if is_reshape(node) or node.op == "Cast":
             return ends[0]
         return _combined(node.op, ends, values)
+
+    def _closes_starts(self, node: Node) -> Dim | None:
+        """The number of rows, if the node puts that after an input of starts."""
+        starts, end = closed_starts(node.outputs[0]) or (None, None)
+        is_input = starts is not None and self._starts.get(origin(starts, ["Cast"]).name) == end
+        return end if is_input else None
 
     def _add_up(self, node: Node) -> None:
         """Records what a vector of lengths adds up to, where that follows from its inputs."""

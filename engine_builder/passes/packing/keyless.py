@@ -11,7 +11,7 @@ from ...format.config import Limits
 from ...graph.ir import Graph
 from ...graph.walk import Declined
 from .core import Layer, find_core
-from .padding import can_pad_right, find_padding, follow_padding
+from .padding import find_padding, follow_padding, right_padding_rule
 
 _SUBJECTS = {
     "left": "padding on the left, which has no key,",
@@ -26,7 +26,8 @@ class Keyless:
         """`graph` has every layer fused that could be."""
         self._graph, self._layers, self._limits = graph, layers, limits
         self._keep_padding = keep_padding
-        self._padding, self._masks = find_padding(graph, layers, input_rules(graph), limits)
+        self._padding, masks = find_padding(graph, layers, rules := input_rules(graph), limits)
+        self._can_pad_right = right_padding_rule(self._padding, [*rules, *masks]) is not None
 
     def judge(self, kinds: Collection[str], may_pad_right: bool) -> tuple[dict[str, str], bool]:
         """Why each kind of layer must be declined, and whether the rest need right padding.
@@ -38,7 +39,7 @@ class Keyless:
             return {}, False
         # The promise is about one input, so it says nothing of a second mask.
         keeps = {layer.keep.name for layer in self._layers if layer.keep is not None}
-        possible = len(keeps) == 1 and can_pad_right(self._padding, self._masks)
+        possible = len(keeps) == 1 and self._can_pad_right
         freed = {kind for kind in kinds if possible and self._cause(kind, pads_right=True) is None}
         refused = {}
         for kind in set(kinds) - (freed if may_pad_right else set()):

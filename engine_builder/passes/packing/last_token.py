@@ -6,6 +6,7 @@ hidden[arange(batch), (arange(length) * mask).argmax(1)]    with any padding
 
 from ...analysis.merging.bounds import Bounds
 from ...analysis.merging.follow import counts_from_zero
+from ...analysis.value_rules import input_rules
 from ...format.config import Padding
 from ...format.dims import Dim
 from ...format.dtypes import FP32, INT32, INT64
@@ -29,6 +30,7 @@ def reads_last_token(
 class _Reader:
     def __init__(self, graph: Graph, layout: TokenLayout, mask: str) -> None:
         self._layout, self._mask, self._bounds = layout, mask, Bounds(graph, [])
+        self._is_ids = any(rule.tensor == mask for rule in input_rules(graph))
 
     def place(self, node: Node) -> Tensor | None:
         """The one position that the lookup reads in each row, as it was computed."""
@@ -65,7 +67,7 @@ class _Reader:
         total = producer(source, "ReduceSum") if source else None
         if not total or values != [1 if node.op == "Sub" else -1]:
             return False
-        return axes_of(total) == [1] and self._is_mask(total.inputs[0])
+        return axes_of(total) == [1] and self._is_counted(total.inputs[0])
 
     def is_highest_kept(self, place: Tensor) -> bool:
         """With only a first token all products are 0, and the first of them is taken."""
@@ -97,6 +99,14 @@ class _Reader:
 
     def _counts(self, tensor: Tensor | None, size: Dim) -> bool:
         return tensor is not None and counts_from_zero(tensor, self._bounds) == size
+
+    def _is_counted(self, tensor: Tensor) -> bool:
+        """Whether it is 1 at tokens and 0 at padding. For token ids, that is `ids != 0`."""
+        if not self._is_ids:
+            return self._is_mask(tensor)
+        negation = producer(_uncast(tensor), "Not")
+        test = negation and producer(negation.inputs[0], "Equal")
+        return bool(test and self._is_mask(test.inputs[0]) and scalar_of(test.inputs[1]) == 0)
 
     def _is_mask(self, tensor: Tensor) -> bool:
         return _uncast(tensor).name == self._mask

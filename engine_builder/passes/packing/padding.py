@@ -65,11 +65,15 @@ def find_padding(
     return padding, [ValueRule(name, "mask") for name in sorted(masks)]
 
 
-def can_pad_right(padding: Padding | None, masks: Sequence[ValueRule]) -> bool:
-    """Whether a run can hold the input to that: it must be a mask whose zeros are the padding."""
-    return (
-        padding is not None and padding.value == 0 and any(r.tensor == padding.input for r in masks)
-    )
+def right_padding_rule(padding: Padding | None, rules: Sequence[ValueRule]) -> ValueRule | None:
+    """None unless the input is token ids, or a mask whose zeros are the padding."""
+    if padding is None:
+        return None
+    kinds = {rule.kind for rule in rules if rule.tensor == padding.input}
+    if "mask" in kinds:
+        return None if padding.value else ValueRule(padding.input, "right_padded")
+    is_ids = "index" in kinds
+    return ValueRule(padding.input, "right_padded", padding=padding.value) if is_ids else None
 
 
 def _hidden_values(

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ...format.dims import Dim
 from ...format.dtypes import FP32, INT64, NARROW
 from ...graph.conversions import onnx_from_numpy
 from ...graph.edit import Editor
@@ -34,6 +35,12 @@ class Writer:
 
     def whole(self, values: int | Sequence[int]) -> Tensor:
         return self.editor.constant(values, INT64)
+
+    def size(self, dim: Dim) -> Tensor:
+        """A scalar that is computed from the inputs' shapes."""
+        size = self.editor.size(dim)
+        self.inference.set_elements(size, [dim])
+        return size
 
     def cast(self, tensor: Tensor, dtype: np.dtype) -> Tensor:
         return tensor if tensor.dtype == dtype else self("Cast", tensor, to=onnx_from_numpy(dtype))

@@ -23,6 +23,7 @@ from ...graph.conversions import onnx_from_numpy
 from ...graph.ir import Graph
 from ...options import BuildOptions, parse_shapes
 from ..onnx_file import read_source
+from .bags import bags_as_nodes
 from .module import SavedModule, cause_of, load_module
 
 # The newest that the TorchScript exporter writes.
@@ -51,7 +52,8 @@ def source_from_module(module: SavedModule, options: BuildOptions) -> Graph:
             _spell_out_writes(copy.forward.graph)
             _return_dict_as_tuple(copy.forward.graph)
             log = script_export_log(logger.isEnabledFor(logging.DEBUG))
-            with warnings.catch_warnings(action="ignore"), torch.no_grad(), log:
+            quiet = warnings.catch_warnings(action="ignore")
+            with quiet, torch.no_grad(), log, bags_as_nodes(_OPSET):
                 torch.onnx.export(
                     copy,
                     tuple(arguments.values()),
@@ -168,9 +170,7 @@ def dynamic_axes(module: SavedModule, options: BuildOptions) -> dict[str, dict[i
 
     def runs(members: list[Axis]) -> bool:
         resized = _grown(samples, members, dividers)
-        try:
-            module(resized)
-        except InvalidInputs:
+        if not module.survives(resized):
             return False
         module.resized.append(resized)
         return True

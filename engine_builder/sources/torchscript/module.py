@@ -1,6 +1,9 @@
 """Loads a saved TorchScript module, and calls it with arrays by name."""
 
+import faulthandler
 import logging
+import os
+import resource
 import warnings
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -21,6 +24,7 @@ from ...format.dtypes import FP32
 from ...graph.conversions import TORCH_FROM_NUMPY, array_from_tensor, tensor_from_array
 from ...options import BuildOptions
 from ..samples import load_samples
+from .libraries import provide_ops
 
 _NUMBERS = {"int": np.int64, "float": np.float64, "bool": np.bool_}
 
@@ -46,6 +50,7 @@ def load_module(path: Path) -> Any:
     try:
         with zipfile.ZipFile(path) as archive:
             scripted = any(name.endswith("/constants.pkl") for name in archive.namelist())
+            provide_ops(path, archive)
     except zipfile.BadZipFile:
         raise BuildError(f"{str(path)!r} is cut short or damaged; copy it again") from None
     if not scripted:
@@ -103,6 +108,26 @@ class SavedModule:
             raise InvalidInputs(cause_of(error)) from None
         found = _named(result, "output")
         return {name + "_out" * (name in inputs): array_from_tensor(t).copy() for name, t in found}
+
+    def survives(self, inputs: Inputs) -> bool:
+        """Whether it runs on inputs that may be invalid, on which another library's op may abort.
+
+        So it runs in a fork, which needs no second copy of the weights.
+        """
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            child = os.fork()
+        if child == 0:
+            try:
+                # A fork has none of OpenMP's threads, and its crash is not the user's to read.
+                torch.set_num_threads(1)
+                faulthandler.disable()
+                resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+                os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+                self(inputs)
+                os._exit(0)
+            finally:
+                os._exit(1)
+        return os.waitpid(child, 0)[1] == 0
 
     def _convert_samples_if_needed(self) -> None:
         """A module does not record its inputs' types, so those that it runs on are kept.

@@ -202,7 +202,7 @@ def test_other_nodes_get_types_and_shapes(tmp_path, nodes, shape):
 
 def test_a_wrong_spelling_fails_the_build(tmp_path, monkeypatch):
     monkeypatch.setitem(spell._SPELLINGS, "Gelu", spell._SPELLINGS["QuickGelu"])
-    with pytest.raises(CheckError, match="spelling out ONNX Runtime's operators changes output"):
+    with pytest.raises(CheckError, match=r"ONNX Runtime's operators, .* changes output"):
         build_engine(write(tmp_path, "y = ms.Gelu(x)"), backend="torch", precision="bf16", **SMALL)
 
 

@@ -1,0 +1,190 @@
+"""Puts `jagged_embedding_bag` in the place of each embedding bag of a source."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from ....plugins.checks import FLOATS
+from ....plugins.jagged.jagged_embedding_bag import JAGGED_EMBEDDING_BAG
+from ....plugins.op import NAMESPACE
+from ...analysis.jagged import divider_rule
+from ...errors import BuildError
+from ...format.dims import Dim
+from ...format.dtypes import INT64
+from ...graph.control_flow import is_control, operators_in
+from ...graph.conversions import TORCH_FROM_NUMPY
+from ...graph.edit import Editor, copy_graph, redirect, tidy
+from ...graph.ir import Graph, Node, Tensor
+from ...graph.plugin_nodes import named_arguments
+from ...graph.shape_inference import Inference
+from ...graph.terms import Hole, Leaf, Term, Terms
+from ...graph.walk import OPEN_END, Declined, describe, is_constant, origin, producer
+from ..runtime_operators.writer import Writer
+from .loops import REDUCTIONS, Bag, bag_from_loop
+
+_OP = JAGGED_EMBEDDING_BAG.name
+# Only the export of a saved module writes this attribute, with -1 for none. No engine has it.
+PADDING_IDX = "padding_idx"
+
+
+class Replaced(NamedTuple):
+    graph: Graph
+    # The graph with its loops, which the check takes its answers from. None if it is `graph`.
+    written: Graph | None
+    notes: list[str]
+
+
+def replace_bags(source: Graph) -> Replaced:
+    if not any(map(_may_be_bag, source.nodes)):
+        return Replaced(source, None, [])
+    graph, bags, notes = copy_graph(source), [], []
+    write = Writer(Editor(graph), Inference(graph))
+    terms, nodes = Terms(graph, write.inference), list(graph.nodes)
+    results: dict[str, Tensor] = {}
+    for node in nodes:
+        write.inference.annotate(node)
+        # One bag's result may size the next, so each takes its place as the sweep reaches it.
+        for old in (tensor for tensor in node.outputs if tensor.name in results):
+            redirect(old, results[old.name])
+        if not _may_be_bag(node):
+            continue
+        try:
+            bag = bag_from_loop(node, terms) if is_control(node) else _bag_from_node(node)
+            results[bag.result.name] = _pooled(bag, write, terms)
+        except Declined as reason:
+            if not is_control(node):
+                raise BuildError(f"cannot build {describe(node)}, because {reason}") from None
+            notes.append(f"embedding bags: {describe(node)} is left as written, because {reason}")
+            continue
+        if bag.result in node.outputs:
+            redirect(bag.result, results[bag.result.name])
+        bags.append(bag)
+    if not bags:
+        return Replaced(source, None, notes)
+    tidy(graph)
+    _tie_weights_to_ids(graph, bags)
+    notes.insert(0, f"embedding bags: {len(bags)} became {_OP}")
+    if any(bag.reduces_nothing for bag in bags):
+        notes.append("embedding bags: an empty bag gives zeros, as in PyTorch; the file does not")
+    return Replaced(graph, _with_zeros_for_empty_bags(source, bags), notes)
+
+
+def _may_be_bag(node: Node) -> bool:
+    if is_control(node):
+        return node.op == "Loop" and not operators_in(node).isdisjoint(REDUCTIONS.values())
+    return node.op == _OP and PADDING_IDX in node.attrs
+
+
+def _bag_from_node(node: Node) -> Bag:
+    padding = node.attrs[PADDING_IDX]
+    return Bag(node.outputs[0], *named_arguments(node).values(), None if padding < 0 else padding)
+
+
+def _pooled(bag: Bag, write: Writer, terms: Terms) -> Tensor:
+    table, ids, weights = bag.table, bag.ids, bag.weights
+    if TORCH_FROM_NUMPY.get(table.dtype) not in FLOATS:
+        raise Declined(f"its table is {table.dtype}")
+    if weights is not None and weights.shape != ids.shape and not _tied_dims(bag, write.editor):
+        raise Declined("its weights cannot be shown to be as many as its ids")
+    offsets = _offsets(bag, write, terms)
+    # An export flattens ids that are flat already, which would hide the input behind them.
+    if origin(ids).shape == ids.shape and origin(ids).dtype.kind == "i" == ids.dtype.kind:
+        ids = origin(ids, ("Reshape", "Identity"))
+
+    def pool(table: Tensor, mode: str, weights: Tensor | None = None) -> Tensor:
+        result = write.editor.variable(table.dtype, None)
+        inputs = [table, ids, offsets, *([] if weights is None else [weights])]
+        write.inference.annotate(write.editor.node(_OP, inputs, [result], NAMESPACE, mode=mode))
+        return result
+
+    dtype = bag.result.dtype or table.dtype
+    if bag.padding is None:
+        return write.cast(pool(table, bag.mode, weights), dtype)
+    table = _with_neutral_row(bag, write.editor)
+    if weights is not None:
+        weights = write("Where", write("Equal", ids, bag.padding), 0, weights)
+    result = pool(table, "max" if bag.mode == "max" else "sum", weights)
+    if bag.mode != "sum":
+        is_real = (np.arange(table.shape[0]) != bag.padding)[:, None]
+        counts = pool(write.editor.constant(is_real, table.dtype), "sum")
+        if bag.mode == "mean":
+            result = write("Div", result, write("Max", counts, 1))
+        else:
+            result = write("Where", write("Greater", counts, 0), result, 0)
+    return write.cast(result, dtype)
+
+
+def _with_neutral_row(bag: Bag, editor: Editor) -> Tensor:
+    """The table, with a row at the padding id that changes no sum, or no maximum."""
+    table, padding = origin(bag.table, ["Identity"]), bag.padding
+    if not is_constant(table) or padding not in range(table.shape[0]):
+        raise Declined("its padding id is not a row of a constant table")
+    neutral = np.fmin.reduce(table.values) if bag.mode == "max" else 0
+    if (table.values[padding] == neutral).all():
+        return table
+    values = table.values.copy()
+    values[padding] = neutral
+    return editor.constant(values)
+
+
+def _offsets(bag: Bag, write: Writer, terms: Terms) -> Tensor:
+    """The bag's offsets, in the form that shows the most of them to the analyses."""
+    (rows,), given, limit, step = bag.ids.shape, Hole(), Hole(), Hole()
+    graph, offsets = write.editor.graph, bag.offsets
+    if terms.match(("Concat", given, [rows]), Leaf(offsets)) is not None:
+        steps = terms.match(("Concat", ("Range", 0, limit, step), [rows]), Leaf(offsets))
+        shape = origin(bag.ids).shape
+        is_matrix = len(shape) == 2 and write.editor.can_compute(shape)
+        if steps and is_matrix and steps[step] == shape[1] and _size(steps[limit]) == rows:
+            # Each row of a matrix of ids is a bag.
+            edges = write("Range", 0, write.size(shape[0] + 1), 1)
+            return write("Mul", edges, write.size(shape[1]))
+        return offsets
+    if found := terms.match(("ScatterElements", given, [-1], [rows]), Leaf(offsets)):
+        before = found[given].tensor
+        return offsets if divider_rule(graph, before, rows) is None else before
+    is_closed = is_constant(offsets) and offsets.values[-1] == rows
+    if bag.runs_to_end and not is_closed and divider_rule(graph, offsets, rows) is None:
+        raise Declined("its last offset cannot be shown to be the number of ids")
+    return offsets
+
+
+def _size(term: Term) -> Dim | None:
+    """Shape inference does not follow the older exporter's `numel`."""
+    if not isinstance(term, Leaf):
+        return term
+    product = producer(origin(term.tensor), "ReduceProd")
+    whole = product and producer(product.inputs[0], "Shape")
+    return math.prod(whole.inputs[0].shape) if whole and not whole.attrs else None
+
+
+def _tied_dims(bag: Bag, editor: Editor) -> bool:
+    """Whether ids and weights are counted by input dimensions, which can be given one name."""
+    dims = [tensor.shape[0] for tensor in (bag.ids, bag.weights) if tensor is not None]
+    return all(str(dim) in editor.input_axes for dim in dims)
+
+
+def _tie_weights_to_ids(graph: Graph, bags: list[Bag]) -> None:
+    """PyTorch takes one weight for each id, though an export may name the two counts apart."""
+    same = {bag.weights.shape[0]: bag.ids.shape[0] for bag in bags if bag.weights is not None}
+    for tensor in graph.inputs:
+        tensor.shape = [same.get(dim, dim) for dim in tensor.shape]
+
+
+def _with_zeros_for_empty_bags(source: Graph, bags: list[Bag]) -> Graph:
+    """The older exporter leaves the mean or maximum of nothing to the runtime."""
+    graph = copy_graph(source)
+    editor, tensors = Editor(graph), graph.tensors()
+
+    def add(op: str, *inputs: Tensor | list[int]) -> Tensor:
+        given = [editor.constant(t, INT64) if isinstance(t, list) else t for t in inputs]
+        return editor.add(op, given, None, None)  # pyright: ignore
+
+    for bag in (bag for bag in bags if bag.reduces_nothing):
+        result, offsets = tensors[bag.result.name], tensors[bag.offsets.name]
+        readers, column = list(result.outputs), add("Reshape", offsets, [-1, 1])
+        empty = add("Equal", add("Slice", column, [0], [-1]), add("Slice", column, [1], [OPEN_END]))
+        redirect(result, add("Where", empty, editor.constant(0, bag.table.dtype), result), readers)
+    tidy(graph)
+    return graph
