@@ -128,7 +128,7 @@ def _rules(config: EngineConfig, graph: Graph) -> _Misfits:
         for name in {rule.tensor, rule.within or rule.tensor} - tensors.keys():
             yield f"{what} reads {name!r}, which is no input or output of the graph"
         divides_input = rule.kind == "offsets" and rule.tensor in names(graph.inputs)
-        if not rule.sizes and (rule.kind in ("index", "lengths") or divides_input):
+        if not rule.sizes and (rule.kind in ("index", "starts", "lengths") or divides_input):
             yield f"{what} has no size"
         if not is_known(map(parse_dim, rule.sizes), config.limits.dims):
             yield f"{what} has the sizes {rule.sizes}, but the graph has no such dimension"

@@ -1,5 +1,6 @@
 """Importing this package registers `torch.ops.tensorrt_llm.*`."""
 
+from .adapters.foreign_ops import register_foreign_op
 from .adapters.onnx_node import register_torchscript_symbolic
 from .adapters.tensorrt import register_plugins
 from .adapters.torch_op import define_torch_op
@@ -8,6 +9,7 @@ from .attention.disentangled_attention import DISENTANGLED_ATTENTION
 from .attention.hstu_mha import HSTU_MHA
 from .attention.jagged_attention import JAGGED_ATTENTION
 from .broadcast.elementwise import BROADCAST_OPS
+from .foreign import FOREIGN_OPS
 from .jagged.bmm import JAGGED_DENSE_BMM_BROADCAST_ADD
 from .jagged.concat_split import CONCAT_2D_JAGGED, SPLIT_2D_JAGGED
 from .jagged.jagged_embedding_bag import JAGGED_EMBEDDING_BAG
@@ -45,3 +47,5 @@ for _op in (
     *SPARSE_OPS,
 ):
     register(_op)
+for _name, _translate in FOREIGN_OPS.items():
+    register_foreign_op(_name, _translate)

@@ -49,9 +49,11 @@ class ValueRule:
     """What the values of an input, or of an index that the graph computes, must be."""
 
     tensor: str
-    kind: Literal["index", "mask", "offsets", "lengths", "counts", "divisor", "right_padded"]
+    kind: Literal[
+        "index", "mask", "offsets", "starts", "lengths", "counts", "divisor", "right_padded"
+    ]
     # index: the size of the indexed axis, or one for each entry of the last axis.
-    # offsets, lengths: the number of rows.
+    # offsets, starts, lengths: the number of rows. Starts are offsets without the last.
     # divisor: none. Its tensor is true where an integer divisor is 0.
     sizes: list[int | str] = field(default_factory=list)
     # Whether an index may count from the end.
@@ -59,6 +61,10 @@ class ValueRule:
     reader: str = ""
     # counts: the offsets of the sequences whose rows they count.
     within: str = ""
+    # offsets, starts, lengths: the most rows of one sequence, if the model has such a limit.
+    longest: int | None = None
+    # right_padded: the id that marks padding, if the tensor holds ids and is no mask.
+    padding: int | None = None
 
 
 @dataclass

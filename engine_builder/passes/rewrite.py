@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ..analysis.jagged import declare_jagged, declared_rules, describe_jagged
@@ -24,9 +24,10 @@ from ..graph.walk import Declined, unique
 from ..options import BuildOptions
 from .attention.fuse import Fusion, fuse_attention
 from .packing.pack import pack_tokens
-from .packing.padding import can_pad_right, find_padding
+from .packing.padding import find_padding, right_padding_rule
 from .precision import narrow, own_precision, widen_inside
 from .reshapes import collapse_layouts
+from .sequence_limits import limit_sequences
 from .simplify import simplify
 from .watch_values import watch_computed_values
 
@@ -61,7 +62,8 @@ def rewrite_source(
     rules += [rule for rule in declared_rules(graph, declared) if rule not in rules]
     layout = BatchLayout(inputs, rules)
     limits = limits_from_graph(graph, layout, caps, options)
-    fusion = Fusion()
+    rules = limit_sequences(graph, layout, limits, options.max_seq_len)
+    layout, fusion = BatchLayout(inputs, rules), Fusion()
     if not options.no_fusion:
         logger.info("fusing attention")
         # Only a runtime can refuse other masks, so a graph that runs alone must be told.
@@ -74,9 +76,8 @@ def rewrite_source(
     notes = ["attention: left as written (--no-fusion)"] if options.no_fusion else fusion.notes()
     pads_right = options.padding_side == "right" or fusion.needs_right_padding
     if pads_right:
-        mask = _right_padded_input(graph, padding, masks)
-        masks.append(ValueRule(mask, "right_padded"))
-        notes.append(f"mask: {mask!r} must be padded on the right")
+        masks.append(_right_padded_rule(graph, padding, [*rules, *masks]))
+        notes.append(f"mask: {masks[-1].tensor!r} must be padded on the right")
     if fusion.layers and not alone:
         packing = pack_tokens(
             graph, fusion.layers, limits, padding, options.keep_padding, pads_right
@@ -111,11 +112,11 @@ def rewrite_source(
     return Rewritten(graph, config, keeps)
 
 
-def _right_padded_input(graph: Graph, padding: Padding | None, masks: Sequence[ValueRule]) -> str:
-    if padding is not None and can_pad_right(padding, masks):
-        return padding.input
+def _right_padded_rule(graph: Graph, padding: Padding | None, rules: list[ValueRule]) -> ValueRule:
+    if (rule := right_padding_rule(padding, rules)) is not None:
+        return rule
     if padding is None and any(t.name == MASK and len(t.shape) == 2 for t in graph.inputs):
-        return MASK
+        return ValueRule(MASK, "right_padded")
     raise BuildError(
         "--padding-side right needs an input that is 1 at tokens and 0 at padding, which attention "
         f"reads as its mask or which is named {MASK!r}; leave the flag out"

@@ -63,8 +63,12 @@ class RowBuckets(ExactShapes):
         rows, extra, dims = self._layout.rows, self._layout.sequences, self._layout.limits.dims
         if (count := self._layout.count_sequences(sizes) if extra else 1) is None:
             return None
+        # Starts have no end of their own, so a spare sequence must take the spare rows.
+        count += bool(self._layout.starts)
         sequences = max(_FEWEST_SEQUENCES, 1 << (count - 1).bit_length())
         sequences = min([sequences, *(dims[dim].max - more for dim, more in extra.items())])
+        if sequences < count:
+            return None
         octave = 1 << sum(sizes[dim] for dim in rows).bit_length() >> 1
         step = max(_SMALLEST_STEP, octave // (4 if self._coarse else 8))
         return {

@@ -63,7 +63,8 @@ class WholeRunner(Runner):
                 return outputs
         if 0 in sizes.values():
             # ONNX's reshapes and TensorRT's profiles cannot take an input with no rows.
-            grown = {name: max(size, 1) for name, size in sizes.items()}
+            spare = self._layout.sequences if self._layout.starts else ()
+            grown = {name: max(size, 1) + (name in spare) for name, size in sizes.items()}
             return rows.cut(self._program(*rows.padded(tensors, grown)), sizes)
         return self._program(*tensors)
 
@@ -94,6 +95,9 @@ class RowPadding:
         self._inputs = [
             (str(layout.first_axes.get(name)), name in layout.offsets) for name in layout.shapes
         ]
+        # The positions of each input of starts, and of one with its rows.
+        place = list(layout.shapes).index
+        self._starts = [(place(n), place(layout.values_of(r))) for n, r in layout.starts.items()]
         self._output_rows = [tensor.shape[0] if tensor.shape else None for tensor in graph.outputs]
         outputs, self._public = names(graph.outputs), len(config.outputs)
         self._computed = [
@@ -119,6 +123,8 @@ class RowPadding:
             target[: len(tensor)] = tensor
             if dim not in self._rows:
                 target[len(tensor) :] = tensor[-1:] if is_offsets else 0
+        for starts, values in self._starts:
+            fixed[starts][len(tensors[starts]) :] = len(tensors[values])
 
     def cut(self, outputs: Tensors, sizes: Sizes) -> list[torch.Tensor]:
         pairs = zip(outputs, self._output_rows, strict=True)
