@@ -84,7 +84,8 @@ def refuse_plugins(graph: Graph, source: Source) -> None:
     if parses_plugins(trt) or not (needed := sorted({n.op for n in graph.nodes if op_of(n)})):
         return
     # The model's own calls would stay.
-    unfuse = "" if any(map(op_of, source.graph.nodes)) else "add --no-fusion, or "
+    written = source.graph if source.written is None else source.written
+    unfuse = "" if any(map(op_of, written.nodes)) else "add --no-fusion, or "
     raise BackendError(
         f"the plan needs the plugin {listed(needed)}, but {flavour(trt)} {trt.__version__} takes "
         f"no plugins in a plan; {unfuse}use full TensorRT or TensorRT-RTX 1.7 or later"

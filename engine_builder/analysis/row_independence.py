@@ -61,7 +61,9 @@ def require_independent_rows(graph: Graph, layout: BatchLayout) -> None:
             fits = _plugin_fits(node, op, from_shapes, sizes)
         elif (closed := closed_starts(node.outputs[0])) and from_shapes == [1]:
             # Padding adds a sequence, and that one takes the spare rows.
-            fits = layout.starts.get(origin(closed[0]).name) == str(closed[1])
+            starts = origin(closed[0]).name
+            fits = layout.starts.get(starts) == str(closed[1])
+            fits = fits and layout.first_axes[starts] in layout.sequences
         else:
             fits = set(from_shapes) <= {_SIZE_INPUTS.get(node.op)} and _keeps_first_rows(node)
         if not fits:

@@ -21,6 +21,7 @@ from .walk import is_constant, present, producer
 
 Term = Any
 _DEFAULTS = {"axis": 0, "keepdims": 1, "noop_with_empty_axes": 0, "allowzero": 0, "saturate": 1}
+_DEFAULTS |= {"exclusive": 0, "reverse": 0}
 
 
 @dataclass(frozen=True)

@@ -60,14 +60,17 @@ def read_model(model: str | PathLike[str], options: BuildOptions, scratch: Path)
     if not is_torch_file(path):
         return _read_onnx(path, options)
     module = SavedModule(path, options)
-    graph, _, notes = replace_bags(source_from_module(module, options))
+    graph, _, notes = replace_bags(source_from_module(module, options), has_samples=True)
     return Source(graph, options, module=module, notes=notes)
 
 
 def _read_onnx(path: Path, options: BuildOptions) -> Source:
     notes = split_dimensions(graph := read_source(path), options)
-    graph, written, found = replace_bags(graph)
-    source = Source(graph, options, onnx_file=path, written=written, notes=(notes := notes + found))
+    written = None
+    if not options.no_fusion:
+        graph, written, found = replace_bags(graph, options.samples is not None)
+        notes += found
+    source = Source(graph, options, onnx_file=path, written=written, notes=notes)
     if (spelled := spell_out(graph, any_mask=options.keep_padding or options.no_fusion)) is None:
         return source
     notes += spelled.notes

@@ -1,6 +1,5 @@
 """Puts `jagged_embedding_bag` in the place of each embedding bag of a source."""
 
-import math
 from typing import NamedTuple
 
 import numpy as np
@@ -8,9 +7,7 @@ import numpy as np
 from ....plugins.checks import FLOATS
 from ....plugins.jagged.jagged_embedding_bag import JAGGED_EMBEDDING_BAG
 from ....plugins.op import NAMESPACE
-from ...analysis.jagged import divider_rule
 from ...errors import BuildError
-from ...format.dims import Dim
 from ...format.dtypes import INT64
 from ...graph.control_flow import is_control, operators_in
 from ...graph.conversions import TORCH_FROM_NUMPY
@@ -18,10 +15,11 @@ from ...graph.edit import Editor, copy_graph, redirect, tidy
 from ...graph.ir import Graph, Node, Tensor
 from ...graph.plugin_nodes import named_arguments
 from ...graph.shape_inference import Inference
-from ...graph.terms import Hole, Leaf, Term, Terms
-from ...graph.walk import OPEN_END, Declined, describe, is_constant, origin, producer
+from ...graph.terms import Terms
+from ...graph.walk import OPEN_END, Declined, describe, is_constant, origin
 from ..runtime_operators.writer import Writer
 from .loops import REDUCTIONS, Bag, bag_from_loop
+from .offsets import offsets_of
 
 _OP = JAGGED_EMBEDDING_BAG.name
 # Only the export of a saved module writes this attribute, with -1 for none. No engine has it.
@@ -35,7 +33,7 @@ class Replaced(NamedTuple):
     notes: list[str]
 
 
-def replace_bags(source: Graph) -> Replaced:
+def replace_bags(source: Graph, has_samples: bool) -> Replaced:
     if not any(map(_may_be_bag, source.nodes)):
         return Replaced(source, None, [])
     graph, bags, notes = copy_graph(source), [], []
@@ -51,7 +49,8 @@ def replace_bags(source: Graph) -> Replaced:
             continue
         try:
             bag = bag_from_loop(node, terms) if is_control(node) else _bag_from_node(node)
-            results[bag.result.name] = _pooled(bag, write, terms)
+            offsets = offsets_of(bag, write, terms, has_samples)
+            results[bag.result.name] = _pooled(bag, offsets, write)
         except Declined as reason:
             if not is_control(node):
                 raise BuildError(f"cannot build {describe(node)}, because {reason}") from None
@@ -66,7 +65,7 @@ def replace_bags(source: Graph) -> Replaced:
     _tie_weights_to_ids(graph, bags)
     notes.insert(0, f"embedding bags: {len(bags)} became {_OP}")
     if any(bag.reduces_nothing for bag in bags):
-        notes.append("embedding bags: an empty bag gives zeros, as in PyTorch; the file does not")
+        notes.append("embedding bags: an empty bag gives zeros, as in PyTorch")
     return Replaced(graph, _with_zeros_for_empty_bags(source, bags), notes)
 
 
@@ -81,16 +80,12 @@ def _bag_from_node(node: Node) -> Bag:
     return Bag(node.outputs[0], *named_arguments(node).values(), None if padding < 0 else padding)
 
 
-def _pooled(bag: Bag, write: Writer, terms: Terms) -> Tensor:
+def _pooled(bag: Bag, offsets: Tensor, write: Writer) -> Tensor:
     table, ids, weights = bag.table, bag.ids, bag.weights
     if TORCH_FROM_NUMPY.get(table.dtype) not in FLOATS:
         raise Declined(f"its table is {table.dtype}")
     if weights is not None and weights.shape != ids.shape and not _tied_dims(bag, write.editor):
         raise Declined("its weights cannot be shown to be as many as its ids")
-    offsets = _offsets(bag, write, terms)
-    # An export flattens ids that are flat already, which would hide the input behind them.
-    if origin(ids).shape == ids.shape and origin(ids).dtype.kind == "i" == ids.dtype.kind:
-        ids = origin(ids, ("Reshape", "Identity"))
 
     def pool(table: Tensor, mode: str, weights: Tensor | None = None) -> Tensor:
         result = write.editor.variable(table.dtype, None)
@@ -126,37 +121,6 @@ def _with_neutral_row(bag: Bag, editor: Editor) -> Tensor:
     values = table.values.copy()
     values[padding] = neutral
     return editor.constant(values)
-
-
-def _offsets(bag: Bag, write: Writer, terms: Terms) -> Tensor:
-    """The bag's offsets, in the form that shows the most of them to the analyses."""
-    (rows,), given, limit, step = bag.ids.shape, Hole(), Hole(), Hole()
-    graph, offsets = write.editor.graph, bag.offsets
-    if terms.match(("Concat", given, [rows]), Leaf(offsets)) is not None:
-        steps = terms.match(("Concat", ("Range", 0, limit, step), [rows]), Leaf(offsets))
-        shape = origin(bag.ids).shape
-        is_matrix = len(shape) == 2 and write.editor.can_compute(shape)
-        if steps and is_matrix and steps[step] == shape[1] and _size(steps[limit]) == rows:
-            # Each row of a matrix of ids is a bag.
-            edges = write("Range", 0, write.size(shape[0] + 1), 1)
-            return write("Mul", edges, write.size(shape[1]))
-        return offsets
-    if found := terms.match(("ScatterElements", given, [-1], [rows]), Leaf(offsets)):
-        before = found[given].tensor
-        return offsets if divider_rule(graph, before, rows) is None else before
-    is_closed = is_constant(offsets) and offsets.values[-1] == rows
-    if bag.runs_to_end and not is_closed and divider_rule(graph, offsets, rows) is None:
-        raise Declined("its last offset cannot be shown to be the number of ids")
-    return offsets
-
-
-def _size(term: Term) -> Dim | None:
-    """Shape inference does not follow the older exporter's `numel`."""
-    if not isinstance(term, Leaf):
-        return term
-    product = producer(origin(term.tensor), "ReduceProd")
-    whole = product and producer(product.inputs[0], "Shape")
-    return math.prod(whole.inputs[0].shape) if whole and not whole.attrs else None
 
 
 def _tied_dims(bag: Bag, editor: Editor) -> bool:

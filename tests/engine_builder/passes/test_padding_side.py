@@ -97,6 +97,33 @@ def test_the_flag_builds_a_checked_engine_that_merges(tmp_path, capsys):
     assert "; batchable" in report and "merging:" not in report
 
 
+class SASRec(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        layer = torch.nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+        self.items = torch.nn.Embedding(100, 16)
+        self.encoder = torch.nn.TransformerEncoder(layer, 1, enable_nested_tensor=False)
+
+    def forward(self, ids):
+        padding, future = ids == 0, torch.ones(ids.shape[1], ids.shape[1], dtype=torch.bool).triu(1)
+        hidden = self.encoder(self.items(ids), future, padding, is_causal=True)
+        return hidden[torch.arange(ids.shape[0]), (~padding).sum(1) - 1]
+
+
+def test_token_ids_that_mark_their_own_padding_can_make_the_promise(tmp_path):
+    model, path = SASRec().eval(), tmp_path / "model.onnx"
+    example = (torch.tensor([[5, 6, 7], [3, 4, 0]]),)
+    torch.onnx.export(model, example, path, dynamic_shapes=[{0: "batch", 1: "length"}])
+    assert "--padding-side right allows it" in notes_of(rewritten(path).config)
+    with engine_of(path, tmp_path, "torch", padding_side="right") as engine:
+        assert "fused 1 of 1" in notes_of(engine.config) and engine.config.check.batchable
+        ids = torch.tensor([[9, 8, 7, 6, 5], [2, 0, 0, 0, 0], [4, 4, 3, 0, 0]])
+        (found,) = engine.run({"ids": ids}).values()
+        torch.testing.assert_close(found.cpu(), model(ids).detach())
+        with pytest.raises(InputError, match=r"0 at \[1, 0\] in 'ids'.* pad on the right"):
+            engine.run({"ids": ids.flip(1)})
+
+
 def test_the_promise_needs_a_mask(tmp_path):
     class Unmasked(Toy):
         def forward(self, input_ids):

@@ -4,6 +4,8 @@ import numpy as np
 import onnx
 import pytest
 import torch
+from support.models.jagged import TABLE
+from support.models.jagged import export as export_function
 from torch import nn
 
 from serrate.engine_builder import InputError, build_engine, load_engine
@@ -172,6 +174,46 @@ def test_spare_rows_go_to_a_spare_sequence_and_prelu_keeps_row_buckets(tmp_path)
     assert engine.run(empty)["output"].tolist() == [[0] * 4] * 2
 
 
+def test_a_fixed_number_of_starts_leaves_no_room_for_spare_rows(tmp_path):
+    model, path = nn.EmbeddingBag(ITEMS, 4).eval(), tmp_path / "m.onnx"
+    example = tensors({name: EXAMPLE[name] for name in ("ids", "starts")})
+    axes = {"input_names": ["ids", "starts"], "dynamic_axes": {"ids": AXES["ids"]}}
+    torch.onnx.export(model, example, path, dynamo=False, **axes)
+    assert not load_engine(build_engine(path, max_num_tokens=40)).config.rows_are_independent
+
+
+STARTS = {
+    "less the lengths": lambda n: n.cumsum(0) - n,
+    "all but the last": lambda n: torch.cat([n.new_zeros(1), n.cumsum(0)])[:-1],
+    "a zero in front": lambda n: torch.cat([n.new_zeros(1), n.cumsum(0)[:-1]]),
+    "of fewer lengths": lambda n: torch.cat([n.new_zeros(1), n[:-1].cumsum(0)]),
+}
+
+
+def from_lengths(folder, starts):
+    def pool(ids, lengths):
+        return nn.functional.embedding_bag(ids, TABLE, starts(lengths), mode="max")
+
+    inputs = {"ids": EXAMPLE["ids"], "lengths": np.array([2, 3, 0, 2])}
+    return pool, export_function(folder, pool, inputs, ["rows", "users"])
+
+
+@pytest.mark.parametrize("name", STARTS)
+def test_starts_that_are_summed_from_lengths_make_those_jagged(tmp_path, name):
+    pool, path = from_lengths(tmp_path, STARTS[name])
+    engine = load_engine(build_engine(path, max_num_tokens=40), device="cpu")
+    assert "jagged: lengths holds the lengths of ids" in engine.config.notes
+    assert engine.config.check.batchable
+    inputs = {"ids": np.arange(9), "lengths": np.array([0, 5, 1, 0, 3, 0])}
+    assert_like_torch(pool, inputs, engine.run(inputs)["y"])
+
+
+def test_offsets_of_another_formula_need_samples(tmp_path):
+    graph = read_source(from_lengths(tmp_path, lambda n: (n.cumsum(0) - n) // 2)[1])
+    assert replace_bags(graph, has_samples=False).notes[0].endswith("give --samples")
+    assert "1 became" in replace_bags(graph, has_samples=True).notes[0]
+
+
 def test_a_loop_whose_bags_overlap_is_left_alone(tmp_path):
     _, path = one_bag(tmp_path, dynamo=False)
     model = onnx.load(path)
@@ -179,7 +221,7 @@ def test_a_loop_whose_bags_overlap_is_left_alone(tmp_path):
     model.graph.initializer.append(onnx.numpy_helper.from_array(np.array([2]), "two"))
     ends.input[1] = "two"
     onnx.save(model, path)
-    graph, _, (note,) = replace_bags(read_source(path))
+    graph, _, (note,) = replace_bags(read_source(path), has_samples=False)
     assert note.endswith("because its bags are not those between each offset and the next")
     assert "Loop" in {node.op for node in graph.nodes}
 

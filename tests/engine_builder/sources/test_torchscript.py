@@ -1,3 +1,5 @@
+import os
+
 import numpy as np
 import pytest
 import torch
@@ -5,6 +7,9 @@ from torch import Tensor, nn
 
 from serrate.engine_builder import BuildError, CheckError, build_engine, load_engine
 from serrate.engine_builder.cli import main
+from serrate.engine_builder.options import BuildOptions
+from serrate.engine_builder.sources.torchscript.export import dynamic_axes
+from serrate.engine_builder.sources.torchscript.module import SavedModule
 
 pytestmark = [
     pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript"),
@@ -223,3 +228,20 @@ def test_samples_in_other_types_and_with_extra_keys_give_the_clean_engine(tmp_pa
     for name in ("maks", "attention_mask"):
         with pytest.raises(BuildError, match="name each array after its argument"):
             build_engine(path, samples=samples | {name: x})
+
+
+def test_an_op_that_aborts_at_another_size_does_not_end_the_build(tmp_path):
+    def fixed_rows(x):
+        return x.clone() if len(x) == 3 else os.abort()
+
+    library = torch.library.Library("aborting", "FRAGMENT")
+    library.define("fixed_rows(Tensor x) -> Tensor")
+    library.impl("fixed_rows", fixed_rows, "CPU")
+    torch.jit.save(torch.jit.script(Aborting()), path := tmp_path / "model.pt")
+    options = BuildOptions(samples={"x": np.ones((3, 2), np.float32)})
+    assert dynamic_axes(SavedModule(path, options), options) == {"x": {1: "x_1"}}
+
+
+class Aborting(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.ops.aborting.fixed_rows(x)
