@@ -32,7 +32,8 @@ def offsets_of(bag: Bag, write: Writer, terms: Terms, has_samples: bool) -> Tens
     # With a padding id, the default exporter writes the number of ids over the last offset.
     written_over = terms.match(("ScatterElements", GIVEN, [-1], [rows]), Leaf(offsets))
     plain = written_over[GIVEN].tensor if written_over else offsets
-    for candidate in (_of_lengths(plain, rows, write, terms), plain):
+    forms = (form(plain, rows, write, terms) for form in (_of_lengths, _of_starts))
+    for candidate in (*forms, plain):
         if candidate is not None and divider_rule(graph, candidate, rows):
             return candidate
     if is_constant(offsets) and offsets.values[-1] == rows:
@@ -63,6 +64,16 @@ def _size(term: Term) -> Dim | None:
     product = producer(origin(term.tensor), "ReduceProd")
     whole = product and producer(product.inputs[0], "Shape")
     return math.prod(whole.inputs[0].shape) if whole and not whole.attrs else None
+
+
+def _of_starts(offsets: Tensor, rows: Dim, write: Writer, terms: Terms) -> Tensor | None:
+    """The same offsets, with the last one read from an input's shape."""
+    found = terms.match(("Concat", GIVEN, [rows]), Leaf(offsets))
+    if found is None or not isinstance(found[GIVEN], Leaf) or not write.editor.can_compute([rows]):
+        return None
+    return write(
+        "Concat", write.cast(found[GIVEN].tensor, INT64), write.editor.sizes([rows]), axis=0
+    )
 
 
 def _of_lengths(offsets: Tensor, rows: Dim, write: Writer, terms: Terms) -> Tensor | None:

@@ -6,7 +6,7 @@ from support.graphs.pass_checks import assert_agrees, engine_of, notes_of, padde
 from support.models.text import export
 from support.models.toy_encoder import Toy, distances, hide, hide_future
 
-from serrate.engine_builder import BuildError, InputError
+from serrate.engine_builder import BuildError, InputError, build_engine, load_engine
 from serrate.engine_builder.cli import main
 
 
@@ -115,7 +115,8 @@ def test_token_ids_that_mark_their_own_padding_can_make_the_promise(tmp_path):
     example = (torch.tensor([[5, 6, 7], [3, 4, 0]]),)
     torch.onnx.export(model, example, path, dynamic_shapes=[{0: "batch", 1: "length"}])
     assert "--padding-side right allows it" in notes_of(rewritten(path).config)
-    with engine_of(path, tmp_path, "torch", padding_side="right") as engine:
+    built = build_engine(path, backend="torch", padding_side="right", max_seq_len=32)
+    with load_engine(built) as engine:
         assert "fused 1 of 1" in notes_of(engine.config) and engine.config.check.batchable
         ids = torch.tensor([[9, 8, 7, 6, 5], [2, 0, 0, 0, 0], [4, 4, 3, 0, 0]])
         (found,) = engine.run({"ids": ids}).values()
