@@ -15,11 +15,13 @@ from .jagged.concat_split import CONCAT_2D_JAGGED, SPLIT_2D_JAGGED
 from .jagged.jagged_embedding_bag import JAGGED_EMBEDDING_BAG
 from .jagged.lengths_to_offsets import LENGTHS_TO_OFFSETS
 from .jagged.padding import DENSE_TO_JAGGED, JAGGED_TO_PADDED_DENSE
+from .jagged.quantized_rows import quantize_table
+from .jagged.table_batched_embedding_bag import TABLE_BATCHED_EMBEDDING_BAG
 from .lanes import LANE_OPS
 from .op import OPS, Op
 from .sparse import SPARSE_OPS
 
-__all__ = ["OPS", "register_plugins"]
+__all__ = ["OPS", "quantize_table", "register_plugins"]
 
 
 def register(op: Op) -> None:
@@ -42,6 +44,7 @@ for _op in (
     JAGGED_TO_PADDED_DENSE,
     LENGTHS_TO_OFFSETS,
     SPLIT_2D_JAGGED,
+    TABLE_BATCHED_EMBEDDING_BAG,
     *BROADCAST_OPS,
     *LANE_OPS,
     *SPARSE_OPS,

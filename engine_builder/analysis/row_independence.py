@@ -101,6 +101,9 @@ def _plugin_fits(node: Node, op: Op, from_shapes: Sequence[int], sizes: dict[str
     slots = input_parameters(op, node.attrs)
     if not (op.offsets or op.output_offsets or op.counts):
         return not from_shapes and not any(map(_has_rows, present(node.inputs)))
+    if op.name == "table_batched_embedding_bag":
+        # Empty bags added at the end would move every feature's first bag.
+        return False
     if any(not slots[index].name.startswith("total_len") for index in from_shapes):
         return False
     inputs = []

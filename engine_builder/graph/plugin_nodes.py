@@ -40,7 +40,7 @@ def set_argument(node: Node, name: str, tensor: Tensor) -> None:
 
 
 def keeps_types(node: Node) -> bool:
-    return (op := op_of(node)) is not None and op.keeps_types
+    return (op := op_of(node)) is not None and (op.keeps_types or "dtype" in node.attrs)
 
 
 @contextmanager

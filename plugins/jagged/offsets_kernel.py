@@ -21,6 +21,8 @@ from ..launcher import launch_kernel
 _PROGRAMS = tl.constexpr(8)
 _BLOCK = 1024
 _WARPS = 8
+# The block and the warps for offsets that have an entry for every feature of every sample.
+_WIDE = (8192, 32)
 
 
 @triton.jit
@@ -87,6 +89,7 @@ def launch_starts(
     table: torch.Tensor,
     sequences: int,
     sides: Sequence[tuple[torch.Tensor | None, int | None, int]],
+    wide: bool = False,
 ) -> bool:
     """Fill `table`. A side is its offsets or None, its length if it has none, and its rows.
 
@@ -98,8 +101,9 @@ def launch_starts(
         tensors.append(offsets)
         numbers += [0 if offsets is None else offsets.stride(0), length or 0, rows]
     overlap, grid = _can_overlap(table.device), (_PROGRAMS.value, 1, 1)
-    constants = (len(sides), _BLOCK, overlap)
-    launch_kernel(starts_kernel, grid, tensors, numbers, constants, num_warps=_WARPS)
+    block, warps = _WIDE if wide else (_BLOCK, _WARPS)
+    constants = (len(sides), block, overlap)
+    launch_kernel(starts_kernel, grid, tensors, numbers, constants, num_warps=warps)
     return overlap
 
 

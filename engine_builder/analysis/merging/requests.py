@@ -170,6 +170,8 @@ class Requests(Follower):
         """These ops keep sequences apart, if each request's offsets end where its rows do."""
         op, arguments = op_of(node), named_arguments(node)
         assert op is not None
+        if op.name == "table_batched_embedding_bag":
+            raise Stop("orders its bags by feature, not by request")
         divided = {name: arguments[values] for name, values in op.offsets.items()}
         divided |= {name: node.outputs[index] for name, index in op.output_offsets.items()}
         for name, values in divided.items():

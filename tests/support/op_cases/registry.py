@@ -12,6 +12,7 @@ from support.op_cases.broadcast import BROADCAST_CASES
 from support.op_cases.hstu import HSTU_CASES
 from support.op_cases.jagged import JAGGED_CASES
 from support.op_cases.lanes import LANE_CASES
+from support.op_cases.pooling import POOLING_CASES
 from support.op_cases.sparse import SPARSE_CASES
 from torch import nn
 
@@ -205,5 +206,6 @@ CASES = {
 CASES |= {name: Case(*fields) for name, fields in (JAGGED_CASES | HSTU_CASES).items()}
 CASES |= {name: Case(*fields) for name, fields in BROADCAST_CASES.items()}
 CASES |= {name: Case(**fields) for name, fields in (LANE_CASES | SPARSE_CASES).items()}
+CASES |= {name: Case(**fields) for name, fields in POOLING_CASES.items()}
 # The ops whose case has a model.
 MODELLED = sorted(name for name, case in CASES.items() if case.module)
