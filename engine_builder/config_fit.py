@@ -128,7 +128,9 @@ def _rules(config: EngineConfig, graph: Graph) -> _Misfits:
         for name in {rule.tensor, rule.within or rule.tensor} - tensors.keys():
             yield f"{what} reads {name!r}, which is no input or output of the graph"
         divides_input = rule.kind == "offsets" and rule.tensor in names(graph.inputs)
-        if not rule.sizes and (rule.kind in ("index", "starts", "lengths") or divides_input):
+        if not rule.sizes and (
+            rule.kind in ("index", "feature_index", "starts", "lengths") or divides_input
+        ):
             yield f"{what} has no size"
         if not is_known(map(parse_dim, rule.sizes), config.limits.dims):
             yield f"{what} has the sizes {rule.sizes}, but the graph has no such dimension"
@@ -222,7 +224,7 @@ def _missing_rules(config: EngineConfig, graph: Graph) -> _Misfits:
     for rule in needed:
         # A rule on a computed copy of the input does as well.
         if not any(
-            (found.kind, found.sizes) == (rule.kind, rule.sizes)
+            (found.kind, found.sizes, found.features) == (rule.kind, rule.sizes, rule.features)
             and (found.tensor == rule.tensor or found.tensor not in inputs)
             for found in config.value_rules
         ):

@@ -4,12 +4,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Literal
 
+from ...plugins.jagged.table_batched_embedding_bag import TABLE_BATCHED_EMBEDDING_BAG
 from ..errors import BuildError
 from ..format.config import ValueRule
 from ..format.dims import Dim, dim_text, is_known, is_static, symbols_in
-from ..format.layout import BatchLayout
+from ..format.layout import DIVIDERS, BatchLayout
 from ..graph.ir import Graph, Node, Tensor
-from ..graph.plugin_nodes import plugin_calls
+from ..graph.plugin_nodes import named_arguments, op_of, plugin_calls
 from ..graph.walk import describe, is_constant, origin, present, producer, scalar_of
 
 # A computed tensor, its rule, and for counts the offsets that they lie within.
@@ -51,7 +52,7 @@ def declare_jagged(graph: Graph, declarations: Sequence[str]) -> list[tuple[Tens
 
 
 def declared_rules(graph: Graph, declared: Sequence[tuple[Tensor, Tensor]]) -> list[ValueRule]:
-    shown = {rule.tensor: rule.kind for rule in jagged_input_rules(graph) if rule.kind != "index"}
+    shown = {rule.tensor: rule for rule in jagged_input_rules(graph) if rule.kind in DIVIDERS}
     rules = []
     for divider, values in declared:
         summed = any(
@@ -60,36 +61,43 @@ def declared_rules(graph: Graph, declared: Sequence[tuple[Tensor, Tensor]]) -> l
             if node.op in ("CumSum", "lengths_to_offsets")
         )
         is_lengths = summed or "length" in divider.name.lower()
-        kind = shown.get(divider.name, "lengths" if is_lengths else "offsets")
-        rules.append(ValueRule(divider.name, kind, [dim_text(values.shape[0])]))
+        guess = ValueRule(divider.name, "lengths" if is_lengths else "offsets")
+        rules.append(replace(shown.get(divider.name, guess), sizes=[dim_text(values.shape[0])]))
     return rules
 
 
 def jagged_input_rules(graph: Graph) -> Iterator[ValueRule]:
     """The rules that the ops set for the graph's inputs."""
-    for offsets, rows, _ in _offsets(graph):
-        if (rule := divider_rule(graph, offsets, rows)) is not None:
+    for offsets, rows, node in _offsets(graph):
+        if (rule := divider_rule(graph, offsets, rows, features_of(node))) is not None:
             yield rule
-    for indices, rule, _ in _indices(graph):
-        if (source := _input_behind(indices)) is not None:
-            yield replace(rule, tensor=source.name)
+    for indices, rule, node in _indices(graph):
+        if (rule := _on_inputs(graph, indices, rule, node)) is not None:
+            yield rule
 
 
 def jagged_watches(graph: Graph, trusted: set[int]) -> Iterator[Watch]:
     """What can be checked only as the graph runs. A rule that names its tensor is for an input."""
     for offsets, rows, node in _offsets(graph):
-        if id(node) not in trusted and divider_rule(graph, offsets, rows) is None:
+        if id(node) not in trusted and not divider_rule(graph, offsets, rows, features_of(node)):
             sizes = [] if rows is None else [dim_text(rows)]
             yield offsets, ValueRule("", "offsets", sizes, reader=describe(node)), None
     for indices, rule, node in _indices(graph):
-        if _input_behind(indices) is None:
-            yield indices, replace(rule, reader=describe(node)), None
+        if _on_inputs(graph, indices, rule, node) is None:
+            within = named_arguments(node)["offsets"] if rule.kind == "feature_index" else None
+            yield indices, replace(rule, reader=describe(node)), within
     for node, op, arguments in plugin_calls(graph):
         within = next((arguments[name] for name in op.offsets), None)
         for counts in (arguments[name] for name in op.counts if arguments[name] is not None):
             source = _input_behind(counts)
             name, reader = ("", describe(node)) if source is None else (source.name, "")
             yield counts, ValueRule(name, "counts", reader=reader), within
+
+
+def features_of(node: Node) -> int:
+    """How many features the node's offsets hold, one after another."""
+    is_batched = op_of(node) is TABLE_BATCHED_EMBEDDING_BAG
+    return len(named_arguments(node)["tables"]) if is_batched else 1
 
 
 def divider_behind(offsets: Tensor) -> tuple[Tensor, Literal["offsets", "lengths"]] | None:
@@ -101,19 +109,35 @@ def divider_behind(offsets: Tensor) -> tuple[Tensor, Literal["offsets", "lengths
     return (source, kind) if source is not None and len(source.shape) == 1 else None
 
 
-def divider_rule(graph: Graph, offsets: Tensor, rows: Dim | None) -> ValueRule | None:
+def divider_rule(
+    graph: Graph, offsets: Tensor, rows: Dim | None, features: int = 1
+) -> ValueRule | None:
     """The rule for an input that makes these offsets valid, and makes them end at `rows`."""
     divider, dims = divider_behind(offsets), symbols_in(d for t in graph.inputs for d in t.shape)
     starts, end = closed_starts(origin(offsets)) or (None, None)
     if starts is not None and end == rows and (source := _input_behind(starts)) is not None:
-        divider = (source, "starts") if len(source.shape) == 1 else None
+        divider = (source, "starts") if len(source.shape) == 1 == features else None
     if divider is None or rows is None or not is_known([rows], dims):
         return None
     # A fixed size that no input has is a capacity, which the offsets need not fill.
     if is_static([rows]) and all(tensor.shape[:1] != [rows] for tensor in graph.inputs):
         return None
     source, kind = divider
-    return ValueRule(source.name, kind, [dim_text(rows)])
+    return ValueRule(source.name, kind, [dim_text(rows)], features=features)
+
+
+def _on_inputs(graph: Graph, indices: Tensor, rule: ValueRule, node: Node) -> ValueRule | None:
+    """The rule of `_indices`, if all that it reads are inputs."""
+    if (source := _input_behind(indices)) is None:
+        return None
+    if rule.kind == "index":
+        return replace(rule, tensor=source.name)
+    offsets = named_arguments(node)["offsets"]
+    divider = divider_rule(graph, offsets, indices.shape[0], features_of(node))
+    is_whole = divider is not None and list(source.shape) == list(indices.shape)
+    return (
+        replace(rule, tensor=source.name, within=divider.tensor) if divider and is_whole else None
+    )
 
 
 def _input_behind(tensor: Tensor) -> Tensor | None:
@@ -183,6 +207,12 @@ def _indices(graph: Graph) -> Iterator[tuple[Tensor, ValueRule, Node]]:
         for name, table in op.indices.items():
             if is_known(size := arguments[table].shape[:1], dims):
                 yield arguments[name], ValueRule("", "index", [dim_text(size[0])]), node
+        if op is TABLE_BATCHED_EMBEDDING_BAG:
+            sizes = [table.shape[0] for table in arguments["tables"]]
+            if is_known(sizes, dims):
+                kind = "index" if len(set(sizes)) == 1 else "feature_index"
+                sizes = [*map(dim_text, sizes[:1] if kind == "index" else sizes)]
+                yield arguments["indices"], ValueRule("", kind, sizes), node
 
 
 def describe_jagged(layout: BatchLayout) -> list[str]:
@@ -192,5 +222,6 @@ def describe_jagged(layout: BatchLayout) -> list[str]:
         values = [name for name, dim in layout.first_axes.items() if dim == rule.sizes[0]]
         what = ", ".join(values) or f"{rule.sizes[0]} rows"
         most = f", with at most {rule.longest} rows in a sequence" if rule.longest else ""
+        most += f", for {rule.features} features, one after another" * (rule.features > 1)
         notes.append(f"jagged: {rule.tensor} holds the {rule.kind} of {what}{most}")
     return notes

@@ -53,16 +53,17 @@ def limits_from_graph(
     }
     dims, chosen = {}, set()
     for name, role in roles.items():
-        if name in highs and asked.get(role) not in (None, highs[name]):
+        flagged = asked.get(role)
+        if flagged and not (role == "rows" and tokens):
+            flagged = _for_all_features(layout, name, flagged)
+        if name in highs and flagged not in (None, highs[name]):
             raise BuildError(
-                f"dimension {name!r} is limited to both {highs[name]} and {asked[role]}; "
+                f"dimension {name!r} is limited to both {highs[name]} and {flagged}; "
                 "give one of the two flags"
             )
-        low, wanted = (
-            lows.get(name, 2 if role == "offsets" else 1),
-            highs.get(name, asked.get(role)),
-        )
-        high = max(defaults[role], low, usual.get(name, 0)) if wanted is None else wanted
+        low = lows.get(name, layout.entries(1).get(name, 2 if role == "offsets" else 1))
+        wanted, default = highs.get(name, flagged), _for_all_features(layout, name, defaults[role])
+        high = max(default, low, usual.get(name, 0)) if wanted is None else wanted
         dims[name] = Range(low, 0, high)
         chosen |= set() if wanted is None else {name}
     for name, span in dims.items():
@@ -74,13 +75,31 @@ def limits_from_graph(
             )
         if cap < span.max:
             span.max, span.capped_by = cap, "the model's position table"
-        span.opt = usual.get(name, max(span.min, min(_USUAL[roles[name]], span.max)))
+        common = _for_all_features(layout, name, _USUAL[roles[name]])
+        span.opt = usual.get(name, max(span.min, min(common, span.max)))
+        _refuse_split_user(layout, name, span)
         if not 1 <= span.min <= span.opt <= span.max:
             raise BuildError(
                 f"dimension {name!r} has min {span.min}, opt {span.opt} and max {span.max}; "
                 "they must rise in that order from at least 1"
             )
     return _with_token_budget(graph, roles, dims, chosen, tokens)
+
+
+def _for_all_features(layout: BatchLayout, dim: str, size: int) -> int:
+    """What one feature's `size` comes to in a keyed input."""
+    extra = layout.sequences.get(dim, 0)
+    return (size - extra) * layout.features(dim) + extra
+
+
+def _refuse_split_user(layout: BatchLayout, dim: str, span: Range) -> None:
+    features, extra = layout.features(dim), layout.sequences.get(dim)
+    for size in (span.min, span.opt, span.max):
+        if extra is not None and (size - extra) % features:
+            raise BuildError(
+                f"dimension {dim!r} was given the size {size} but has {features} entries for each "
+                f"user{' and one more' * extra}; give such a size, or use --max-batch-size"
+            )
 
 
 def _refuse_idle_flags(graph: Graph, roles: Roles, options: BuildOptions) -> None:

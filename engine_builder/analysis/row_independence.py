@@ -12,18 +12,20 @@ import torch
 
 from ...plugins.adapters.onnx_node import arguments_from_node, input_parameters
 from ...plugins.op import Op
-from ..format.dims import Dim, is_known, is_static, shape_at, symbol
+from ..format.dims import Dim, is_known, is_static, shape_at
 from ..format.layout import BatchLayout
 from ..graph.conversions import TORCH_FROM_NUMPY
 from ..graph.edit import copy_graph
 from ..graph.ir import Graph, Node, Tensor
-from ..graph.plugin_nodes import op_of
+from ..graph.plugin_nodes import named_arguments, op_of
 from ..graph.walk import (
     DEFAULT_AXES,
     ELEMENTWISE,
     OPEN_END,
     RESHAPES,
+    SHAPE_READERS,
     Declined,
+    ancestors,
     axes_of,
     describe,
     is_constant,
@@ -33,7 +35,7 @@ from ..graph.walk import (
     scalar_of,
 )
 from .host_tensors import host_tensors
-from .jagged import closed_starts
+from .jagged import closed_starts, divider_behind, features_of
 
 # The inputs that may be computed from shapes.
 _SIZE_INPUTS = {"Reshape": 1, "Expand": 1, "Tile": 1, "ConstantOfShape": 0, "Range": 1}
@@ -41,7 +43,9 @@ _SIZE_INPUTS = {"Reshape": 1, "Expand": 1, "Tile": 1, "ConstantOfShape": 0, "Ran
 
 def require_independent_rows(graph: Graph, layout: BatchLayout) -> None:
     """Raises `Declined` with the first node that does not allow it."""
-    graph = _with_one_sequence_count(graph, layout)
+    _require_only_bags_to_read_features(graph, layout)
+    count, same = layout.one_count()
+    graph = _substituted(graph, same)
     host = host_tensors(graph)
     if host & set(names(graph.outputs)):
         raise Declined("an output is computed from the sizes of the inputs")
@@ -51,7 +55,7 @@ def require_independent_rows(graph: Graph, layout: BatchLayout) -> None:
         if _has_rows(tensor) and not _grows(tensor.shape[0]):
             raise Declined(f"{tensor.name!r} has {tensor.shape[0]} rows")
     # Sizes with nothing in common but the number of sequences, as a bucket's are.
-    sizes = {dim: 8 + extra for dim, extra in layout.sequences.items()}
+    sizes = {count: 8}
     sizes |= {dim: int(sympy.prime(200 + rank) or 0) for rank, dim in enumerate(layout.rows)}
     for node in graph.nodes:
         if host.issuperset(names(present(node.outputs))):
@@ -74,12 +78,36 @@ def _variables(graph: Graph) -> list[Tensor]:
     return [*graph.inputs, *(t for node in graph.nodes for t in present(node.outputs))]
 
 
-def _with_one_sequence_count(graph: Graph, layout: BatchLayout) -> Graph:
+def _require_only_bags_to_read_features(graph: Graph, layout: BatchLayout) -> None:
+    """Empty bags are added to each feature, so they are not the last entries of a keyed input."""
+    for tensor in graph.inputs:
+        dim = str(layout.first_axes.get(tensor.name))
+        if dim not in layout.keyed or dim in layout.rows:
+            continue
+        steps, bags = [], set()
+        for node in (node for node in graph.nodes if features_of(node) == layout.features(dim)):
+            offsets = named_arguments(node)["offsets"]
+            if (divider := divider_behind(offsets)) and divider[0] is tensor:
+                steps += ancestors([offsets])
+                bags.add(id(node))
+        allowed = bags | set(map(id, steps))
+        for read in (tensor, *(t for node in steps for t in node.outputs)):
+            if read is not tensor and not _has_rows(read):
+                continue
+            for reader in read.outputs:
+                if id(reader) not in allowed and reader.op not in SHAPE_READERS:
+                    raise Declined(f"{describe(reader)} reads {tensor.name!r} across its features")
+    for node in (node for node in graph.nodes if features_of(node) > 1):
+        divider = divider_behind(named_arguments(node)["offsets"])
+        dim = str(divider and layout.first_axes.get(divider[0].name))
+        if layout.features(dim) != features_of(node):
+            raise Declined(f"{describe(node)} has offsets that padding would move")
+
+
+def _substituted(graph: Graph, same: dict[Dim, Dim]) -> Graph:
     """A copy with one name for the dimensions that count sequences. Only runs in which they
     agree are padded to a bucket."""
-    extra = {symbol(dim): more for dim, more in layout.sequences.items()}
-    graph, kept = copy_graph(graph), next(iter(extra), 0)
-    same = {dim: kept - extra[kept] + more for dim, more in extra.items()}
+    graph = copy_graph(graph)
     for tensor in _variables(graph):
         if tensor.shape is not None:
             tensor.shape = [d if isinstance(d, int) else d.xreplace(same) for d in tensor.shape]
@@ -101,9 +129,6 @@ def _plugin_fits(node: Node, op: Op, from_shapes: Sequence[int], sizes: dict[str
     slots = input_parameters(op, node.attrs)
     if not (op.offsets or op.output_offsets or op.counts):
         return not from_shapes and not any(map(_has_rows, present(node.inputs)))
-    if op.name == "table_batched_embedding_bag":
-        # Empty bags added at the end would move every feature's first bag.
-        return False
     if any(not slots[index].name.startswith("total_len") for index in from_shapes):
         return False
     inputs = []

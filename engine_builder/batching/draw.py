@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -19,9 +20,19 @@ def draw_inputs(
     """Floats are `positive` if asked, or if the check found that the model needs that."""
     positive = positive or config.check.positive_floats
     random = np.random.default_rng(list(sizes.values()))
-    return {
+    inputs = {
         info.name: _draw(info, config, sizes, random, padded, positive) for info in config.inputs
     }
+    layout = BatchLayout.of(config)
+    for rule in config.value_rules:
+        if rule.kind == "feature_index" and rule.tensor in inputs:
+            ids = inputs[rule.tensor]
+            tables = [size_of(parse_dim(size), sizes) for size in rule.sizes]
+            divider = next(r for r in layout.dividers if r.tensor == rule.within)
+            edges = layout.feature_edges(replace(divider, features=len(tables)), inputs)
+            ends = np.minimum(tables, np.iinfo(ids.dtype).max).repeat(edges[:, -1] - edges[:, 0])
+            inputs[rule.tensor] = random.integers(0, ends).astype(ids.dtype)
+    return inputs
 
 
 def _draw(
@@ -104,8 +115,8 @@ def _kept(shape: list[int], padded: bool, only_right: bool = False) -> np.ndarra
 
 def example_inputs(config: EngineConfig, most_values: int) -> Inputs | None:
     """A small valid request, for documentation. None if it would have more than `most_values`."""
-    extra, dims = BatchLayout.of(config).sequences, config.limits.dims
-    sizes = {d: min(max(span.min, 3 + extra.get(d, 0)), span.max) for d, span in dims.items()}
+    entries, dims = BatchLayout.of(config).entries(3), config.limits.dims
+    sizes = {d: min(max(span.min, entries.get(d, 3)), span.max) for d, span in dims.items()}
     shapes = ([size_of(parse_dim(dim), sizes) for dim in i.shape or ()] for i in config.inputs)
     fits = sum(map(math.prod, shapes)) <= most_values
     return draw_inputs(config, sizes, padded=False) if fits else None

@@ -1,7 +1,8 @@
 """Joins requests into one run and parts the results again, on the host.
 
 Every input is joined along its first axis: offsets are rebased, and shorter rows are padded on
-the right. A request's share of an output is that output's shape at the request's own sizes.
+the right. A keyed input is joined within each feature. A request's share of an output is that
+output's shape at the request's own sizes.
 """
 
 import math
@@ -15,9 +16,10 @@ import numpy as np
 from ..errors import InvalidInputs, SerrateError
 from ..format.cases import Case, error_of, output_scales
 from ..format.config import EngineConfig, Merging
-from ..format.dims import Sizes, adds_up, parse_dim, size_of, symbol, symbols_in
+from ..format.dims import Sizes, adds_up, parse_dim, size_of, symbols_in
 from ..format.layout import Arrays, BatchLayout
 from .draw import Inputs
+from .keyed import merged_orders, picked
 
 Run = Callable[[Inputs], Mapping[str, np.ndarray]]
 
@@ -51,6 +53,11 @@ class Merger:
         for rule in layout.dividers:
             if rule.sizes[0] not in layout.rows or layout.first_axes[rule.tensor] in layout.rows:
                 return f"input {rule.tensor!r} does not divide the first axis of another input"
+            keyed = {
+                id(layout.keyed.get(str(d))) for d in (rule.sizes[0], *layout.shapes[rule.tensor])
+            }
+            if keyed not in ({id(rule)}, {id(None)}):
+                return f"input {rule.tensor!r} shares an axis with features that it does not divide"
         for name, axis in self._axes.items():
             if axis is None:
                 return f"output {name!r} has no one axis whose size is the sum over the requests"
@@ -74,11 +81,15 @@ class Merger:
 
     def merge(self, requests: Sequence[Arrays]) -> dict[str, np.ndarray]:
         merged, padding = {}, self._config.padding
-        for name in self.layout.shapes:
+        orders = merged_orders(self.layout, requests)
+        for name, shape in self.layout.shapes.items():
             parts = [request[name] for request in requests]
             if name in self.layout.offsets:
-                lengths = np.concatenate([[0], *(part[1:] - part[:-1] for part in parts)])
-                merged[name] = lengths.cumsum().astype(parts[0].dtype)
+                lengths = np.concatenate([part[1:] - part[:-1] for part in parts])
+                lengths = lengths[orders.get(shape[0], ...)]
+                merged[name] = np.append(0, lengths).cumsum().astype(parts[0].dtype)
+            elif shape[0] in orders:
+                merged[name] = np.concatenate(parts).take(orders[shape[0]], axis=0)
             elif name in self.layout.starts:
                 values = self.layout.values_of(self.layout.starts[name])
                 before = np.cumsum([0, *(len(request[values]) for request in requests[:-1])])
@@ -118,11 +129,17 @@ class Merger:
     def cuts(self, inputs: Arrays, bounds: Iterable[int]) -> Iterator[dict[str, np.ndarray]]:
         """The request's sequences from each bound up to the next."""
         starts = self.layout.row_starts(inputs)
+        edges = {dim: self.layout.feature_edges(r, inputs) for dim, r in self.layout.keyed.items()}
         for start, stop in pairwise(bounds):
-            part = {}
+            part, picks = {}, picked(self.layout, edges, start, stop)
             for name, shape in self.layout.shapes.items():
                 values = inputs[name]
-                if name in self.layout.offsets:
+                if (at := picks.get(shape[0])) is not None and name in self.layout.offsets:
+                    lengths = values[at + 1] - values[at]
+                    part[name] = np.append(0, lengths).cumsum().astype(values.dtype)
+                elif at is not None:
+                    part[name] = values[at]
+                elif name in self.layout.offsets:
                     part[name] = values[start : stop + 1] - values[start]
                 elif name in self.layout.starts:
                     part[name] = values[start:stop] - values[start]
@@ -155,10 +172,10 @@ class Merger:
         if len(axes) != 1 or self._padded in symbols_in([dims[axes[0]]]):
             return None
         # Only requests whose counts of sequences agree are merged.
-        extra = self.layout.sequences
-        one = symbol(min(extra, default="_"))
-        size = dims[axes[0]].xreplace({symbol(dim): one + more for dim, more in extra.items()})
-        return axes[0] if adds_up(size, frozenset(self._leading)) else None
+        size = dims[axes[0]].xreplace(self.layout.one_count()[1])
+        # Rows that go feature by feature are not in the order of the requests.
+        whole = frozenset(self._leading) - (self.layout.keyed.keys() & self.layout.rows.keys())
+        return axes[0] if adds_up(size, whole) else None
 
 
 def _padded_together(parts: Sequence[np.ndarray], fill: int) -> np.ndarray:

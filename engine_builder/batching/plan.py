@@ -57,8 +57,8 @@ class Planner:
         self._condition = record.merging_condition
         self._rules, self._layout = InputRules(config), self.merger.layout
         # With --min-shapes, a part of a valid request may be too small to run.
-        least = dict.fromkeys(self._layout.rows, 0) | self._layout.sequences
-        self._any_part_runs = all(config.limits.dims[d].min <= 1 + n for d, n in least.items())
+        least = dict.fromkeys(self._layout.rows, 1) | self._layout.entries(1)
+        self._any_part_runs = all(config.limits.dims[d].min <= n for d, n in least.items())
         self._most = [(dim, span.max) for dim, span in config.limits.dims.items()]
         # The inputs' names and shapes -> their untrimmed load and merging key.
         self._by_shapes: dict[tuple, tuple[Load, Hashable]] = {}

@@ -47,6 +47,8 @@ class InputRules:
                         raise _wrong_shape(name, shape, wanted)
                 elif dim not in sizes:
                     sizes[dim] = size
+                    if dim in layout.keyed and dim in layout.sequences:
+                        self._check_features(name, dim, size)
                     self._check_range(name, shape, dim, size)
                 elif sizes[dim] != size:
                     first = next(other for other in inputs if dim in layout.shapes[other])
@@ -71,6 +73,15 @@ class InputRules:
     def check_values(self, inputs: Arrays, sizes: Sizes) -> None:
         for check in self._early:
             check(inputs, sizes)
+
+    def _check_features(self, name: str, dim: str, size: int) -> None:
+        features, extra = self.layout.features(dim), self.layout.sequences[dim]
+        if (size - extra) % features:
+            raise InputError(
+                f"{name!r} has {size} entries but needs {features} for each user"
+                f"{' and one more' * extra}, as the model has {features} features; give every "
+                "feature a bag for every user, even an empty one"
+            )
 
     def _check_range(self, name: str, shape: Sequence[int], dim: str, size: int) -> None:
         span = self.layout.limits.dims[dim]
@@ -117,6 +128,9 @@ class ValueCheck:
             case "index":
                 if len(self._bounds) > 1 or not _all_below(values, size_of(self._bounds[0], sizes)):
                     self._index(values, [size_of(bound, sizes) for bound in self._bounds])
+            case "feature_index":
+                tables = np.array([size_of(bound, sizes) for bound in self._bounds])
+                self._feature_index(values, tables, arrays[rule.within])
             case "mask":
                 if values.dtype.kind != "b" and not _all_below(values, 2):
                     self._refuse(values, (values != 0) & (values != 1), "a mask holds only 0 and 1")
@@ -161,6 +175,27 @@ class ValueCheck:
             why = f"it indexes a table, so it must be from {starts} to {ends - 1}"
             remedy = "" if self._rule.reader else "; check that the ids were made for this model"
             self._refuse(values, (values < starts) | (values >= ends), why + remedy)
+
+    def _feature_index(self, ids: np.ndarray, tables: np.ndarray, divider: np.ndarray) -> None:
+        """The divider's own rule comes first, so it is valid here."""
+        count = len(divider) // len(tables)
+        if _all_below(ids, int(tables.min())) or not count:
+            return
+        if self._within_lengths:
+            counts = divider.reshape(len(tables), count).sum(1, np.int64)
+        else:
+            counts = np.diff(divider.astype(np.int64)[::count])
+        ends, filled = counts.cumsum(), counts > 0
+        used = ids[: ends[-1]]
+        highest = np.maximum.reduceat(used, (ends - counts)[filled])
+        if used.min(initial=0) >= 0 and (highest < tables[filled]).all():
+            return
+        wrong = (used < 0) | (used >= tables.repeat(counts))
+        feature = ends.searchsorted(wrong.argmax(), "right")
+        why = f"it indexes the table of feature {feature}, so it must be from 0 to "
+        self._refuse(
+            used, wrong, f"{why}{tables[feature] - 1}; order the ids by feature, then by user"
+        )
 
     def _offsets(self, offsets: np.ndarray, rows: int) -> None:
         name, start, end = self._name, offsets.item(0), offsets.item(-1)

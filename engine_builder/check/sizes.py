@@ -27,20 +27,20 @@ def spare_sizes(config: EngineConfig) -> list[dict[str, int]]:
 def largest_sizes(config: EngineConfig, on_gpu: bool) -> list[dict[str, int]]:
     """Each dimension at its limit: on a GPU with the others as large as the engine allows."""
     layout, dims, found = BatchLayout.of(config), config.limits.dims, []
-    counting = layout.sequences
+    counting = layout.entries(1)
     # The other dimensions are as in a case that the source took: 13 long, if it can be.
     taken = config.check.sizes
     small = next((s for s in taken if s == _sizes(config, 3, 13)), taken[0])
-    small = small | {dim: max(dims[dim].min, 1 + extra) for dim, extra in counting.items()}
+    small = small | {dim: max(dims[dim].min, least) for dim, least in counting.items()}
     for name, span in dims.items():
         sizes = _sizes(config, 2**31, 2**31) if on_gpu else small
         if layout.rows and name in counting and not on_gpu:
             # Jagged inputs must agree on the number of sequences.
-            sizes = _sizes(config, span.max - counting[name], 1)
+            sizes = _sizes(config, layout.sequences_in(name, span.max), 1)
         elif name in layout.rows and not on_gpu:
             # Attention over one sequence of all the rows would take a CPU hours.
-            most = [dims[dim].max - extra for dim, extra in counting.items()]
-            sizes = _sizes(config, min([cdiv(span.max, _CPU_SEQUENCE_ROWS), *most]), 1)
+            most = layout.sequence_range()[1]
+            sizes = _sizes(config, min(cdiv(span.max, _CPU_SEQUENCE_ROWS), most), 1)
         sizes = _within_budget(config, sizes | {name: span.max}, name)
         if not layout.rows:
             # The source may need some least length, and then fewer sequences fit.
@@ -54,8 +54,8 @@ def long_sizes(
     config: EngineConfig, along: Sequence[str], length: int, checked: Sequence[Mapping[str, int]]
 ) -> dict[str, int]:
     """One sequence with `length` along these dimensions, and the others as in a checked case."""
-    dims, counting = config.limits.dims, BatchLayout.of(config).sequences
-    sizes = dict(checked[-1]) | {dim: max(dims[dim].min, 1 + n) for dim, n in counting.items()}
+    dims, counting = config.limits.dims, BatchLayout.of(config).entries(1)
+    sizes = dict(checked[-1]) | {dim: max(dims[dim].min, n) for dim, n in counting.items()}
     for dim in along:
         peers = [other for other in along if all(s[other] == s[dim] for s in checked)]
         sizes[dim] = max(dims[dim].min, min(length, *(dims[peer].max for peer in peers)))
@@ -85,10 +85,11 @@ def tied_sizes(config: EngineConfig, sizes: Mapping[str, int]) -> dict[str, int]
 def _sizes(config: EngineConfig, batch: int, length: int) -> dict[str, int]:
     dims, layout = config.limits.dims, BatchLayout.of(config)
     wanted: dict[Any, int] = {name: span.opt for name, span in dims.items()}
-    wanted |= {dim: batch + extra for dim, extra in layout.sequences.items()}
+    wanted |= layout.entries(batch)
     wanted |= {pair[1]: length for pair in config.limits.token_dims}
     # Each jagged input gets its own number of rows, so that a mix-up shows.
-    wanted |= {dim: batch * length + rank for rank, dim in enumerate(sorted(layout.rows))}
+    for rank, dim in enumerate(sorted(layout.rows)):
+        wanted[dim] = batch * length * layout.features(dim) + rank
     sizes = {name: max(span.min, min(wanted[name], span.max)) for name, span in dims.items()}
     return _within_budget(config, sizes, None)
 
@@ -103,13 +104,14 @@ def _within_budget(
                 most = limits.max_num_tokens // size_of(parse_dim(other), sizes)
                 sizes[dim] = max(limits.dims[dim].min, min(sizes[dim], most))
     layout = BatchLayout.of(config)
+    for dim in layout.keyed.keys() & layout.sequences.keys():
+        sizes[dim] = layout.entries(layout.sequences_in(dim, sizes[dim]))[dim]
     for dim, rule in layout.rows.items():
         if rule.longest is None:
             continue
         if dim == fixed:
-            for other, extra in layout.sequences.items():
-                needed = max(sizes[other], cdiv(sizes[dim], rule.longest) + extra)
-                sizes[other] = min(needed, limits.dims[other].max)
+            for other, needed in layout.entries(cdiv(sizes[dim], rule.longest)).items():
+                sizes[other] = min(max(sizes[other], needed), limits.dims[other].max)
         entries = size_of(parse_dim(layout.first_axes[rule.tensor]), sizes)
         sizes[dim] = min(sizes[dim], (entries - (rule.kind == "offsets")) * rule.longest)
     return sizes

@@ -50,21 +50,32 @@ class ValueRule:
 
     tensor: str
     kind: Literal[
-        "index", "mask", "offsets", "starts", "lengths", "counts", "divisor", "right_padded"
+        "index",
+        "feature_index",
+        "mask",
+        "offsets",
+        "starts",
+        "lengths",
+        "counts",
+        "divisor",
+        "right_padded",
     ]
     # index: the size of the indexed axis, or one for each entry of the last axis.
+    # feature_index: the rows of each feature's table.
     # offsets, starts, lengths: the number of rows. Starts are offsets without the last.
     # divisor: none. Its tensor is true where an integer divisor is 0.
     sizes: list[int | str] = field(default_factory=list)
     # Whether an index may count from the end.
     negative: bool = False
     reader: str = ""
-    # counts: the offsets of the sequences whose rows they count.
+    # counts, feature_index: the offsets or lengths of the sequences that they describe.
     within: str = ""
     # offsets, starts, lengths: the most rows of one sequence, if the model has such a limit.
     longest: int | None = None
     # right_padded: the id that marks padding, if the tensor holds ids and is no mask.
     padding: int | None = None
+    # offsets, lengths: how many features they hold, one after another, as in a KeyedJaggedTensor.
+    features: int = 1
 
 
 @dataclass

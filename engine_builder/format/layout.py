@@ -8,7 +8,7 @@ import numpy as np
 
 from ..errors import InputError
 from .config import EngineConfig, Limits, Padding, TensorInfo, ValueRule
-from .dims import Sizes, parse_dim, symbols_in
+from .dims import Dim, Sizes, parse_dim, symbol, symbols_in
 
 Role = Literal["batch", "length", "offsets", "rows", "other"]
 Arrays = Mapping[str, np.ndarray]
@@ -18,6 +18,8 @@ DIVIDERS = ("offsets", "starts", "lengths")
 class BatchLayout:
     """An input has an entry for each sequence, or is jagged: its rows are those of all the
     sequences, one after another, and an input of offsets, starts or lengths divides them.
+
+    A keyed input holds several features, one after another. Each has a bag for every sequence.
     """
 
     def __init__(
@@ -44,6 +46,13 @@ class BatchLayout:
             dim: int(dim in of_offsets)
             for dim in self.first_axes.values()
             if isinstance(dim, str) and dim not in self.rows
+        }
+        # Each first axis that goes feature by feature, of rows or of bags, with its divider.
+        self.keyed = {
+            dim: rule
+            for rule in self.dividers
+            for dim in (self.first_axes.get(rule.tensor), rule.sizes[0])
+            if rule.features > 1 and isinstance(dim, str)
         }
         # Whether the token limit leaves out the padding at the ends of rows.
         self.trims = padding is not None and self.limits.counts_packed_tokens
@@ -82,9 +91,32 @@ class BatchLayout:
             if isinstance(dim, str)
         }
 
+    def features(self, dim: str) -> int:
+        return self.keyed[dim].features if dim in self.keyed else 1
+
+    def entries(self, count: Dim) -> dict[str, Dim]:
+        """The size of each dimension of `sequences` in a batch of `count`."""
+        return {dim: count * self.features(dim) + extra for dim, extra in self.sequences.items()}
+
+    def sequences_in(self, dim: str, size: int) -> int:
+        return (size - self.sequences[dim]) // self.features(dim)
+
+    def sequence_range(self) -> tuple[int, int]:
+        """The fewest and the most sequences that every input's limits allow."""
+        spans = [(dim, self.limits.dims[dim]) for dim in self.sequences]
+        return (
+            max((self.sequences_in(dim, span.min) for dim, span in spans), default=1),
+            min((self.sequences_in(dim, span.max) for dim, span in spans), default=2**63),
+        )
+
+    def one_count(self) -> tuple[str, dict[Dim, Dim]]:
+        """A name for the number of sequences, and each dimension of `sequences` in its terms."""
+        name = min(self.sequences, key=self.entries(2).__getitem__, default="_")
+        return name, {symbol(dim): size for dim, size in self.entries(symbol(name)).items()}
+
     def count_sequences(self, sizes: Sizes) -> int | None:
         """None if the inputs disagree, which some models allow."""
-        counts = {sizes[dim] - extra for dim, extra in self.sequences.items()}
+        counts = {self.sequences_in(dim, sizes[dim]) for dim in self.sequences}
         return counts.pop() if len(counts) == 1 else None
 
     def disagreement(self, sizes: Sizes) -> str | None:
@@ -92,7 +124,7 @@ class BatchLayout:
         counts: dict[int, str] = {}
         for name, dim in self.first_axes.items():
             if self.rows and isinstance(dim, str) and dim in self.sequences:
-                counts.setdefault(sizes[dim] - self.sequences[dim], name)
+                counts.setdefault(self.sequences_in(dim, sizes[dim]), name)
         if len(counts) < 2:
             return None
         (count, name), (other_count, other) = list(counts.items())[:2]
@@ -125,8 +157,21 @@ class BatchLayout:
             )
 
     def row_starts(self, inputs: Arrays) -> dict[str, np.ndarray]:
-        """For each dimension of rows, the row at which each sequence starts, and then the end."""
-        return {dim: self._edges(rule, inputs) for dim, rule in self.rows.items()}
+        """For each dimension of rows, how many come before each sequence, and then the total."""
+        starts = {}
+        for dim, rule in self.rows.items():
+            if rule.features == 1:
+                starts[dim] = self._edges(rule, inputs)
+            else:
+                edges = self.feature_edges(rule, inputs)
+                starts[dim] = (edges - edges[:, :1]).sum(0)
+        return starts
+
+    def feature_edges(self, rule: ValueRule, inputs: Arrays) -> np.ndarray:
+        """A row for each feature: where each of its bags starts, and then where the last ends."""
+        edges = self._edges(rule, inputs)
+        count = (len(edges) - 1) // rule.features
+        return np.column_stack([edges[:-1].reshape(rule.features, count), edges[count::count]])
 
     def token_starts(self, inputs: Arrays, sizes: Sizes) -> np.ndarray:
         """How many tokens, or jagged rows, come before each sequence, and then the total."""
@@ -139,7 +184,7 @@ class BatchLayout:
 
     def can_cut(self, inputs: Arrays) -> bool:
         """False where two inputs divide the same rows differently."""
-        starts = self.row_starts(inputs)
+        starts = {dim: self._edges(rule, inputs) for dim, rule in self.rows.items()}
         return all(
             np.array_equal(self._edges(r, inputs), starts[str(r.sizes[0])]) for r in self.dividers
         )
@@ -159,8 +204,8 @@ class BatchLayout:
         for dim, totals in self.row_starts(inputs).items():
             self._refuse_long_sequence(dim, np.diff(totals), most[dim])
             budgets.append((totals, most[dim]))
-        longest = min(most[dim] - extra for dim, extra in self.sequences.items())
-        shortest = max(limits.dims[dim].min - extra for dim, extra in self.sequences.items())
+        longest = min(self.sequences_in(dim, most[dim]) for dim in self.sequences)
+        shortest = self.sequence_range()[0]
         points = [0]
         while (start := points[-1]) < count:
             ends = (int(t.searchsorted(t[start] + limit, "right")) - 1 for t, limit in budgets)

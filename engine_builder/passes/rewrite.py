@@ -23,9 +23,11 @@ from ..graph.plugin_nodes import op_of
 from ..graph.walk import Declined, unique
 from ..options import BuildOptions
 from .attention.fuse import Fusion, fuse_attention
+from .attention.hstu import fuse_hstu
 from .packing.pack import pack_tokens
 from .packing.padding import find_padding, right_padding_rule
 from .precision import narrow, own_precision, widen_inside
+from .regroup import drop_detours
 from .reshapes import collapse_layouts
 from .sequence_limits import limit_sequences
 from .simplify import simplify
@@ -63,17 +65,21 @@ def rewrite_source(
     layout = BatchLayout(inputs, rules)
     limits = limits_from_graph(graph, layout, caps, options)
     rules = limit_sequences(graph, layout, limits, options.max_seq_len)
-    layout, fusion = BatchLayout(inputs, rules), Fusion()
+    layout, fusion, hstu = BatchLayout(inputs, rules), Fusion(), []
     if not options.no_fusion:
         logger.info("fusing attention")
         # Only a runtime can refuse other masks, so a graph that runs alone must be told.
         side = options.padding_side or ("right" if is_text and not alone else "any")
         fusion = fuse_attention(graph, limits, side == "right", options.keep_padding)
+        hstu = fuse_hstu(graph)
+    if layout.rows:
+        drop_detours(graph)
     collapse_layouts(graph)
     padding, masks = find_padding(graph, fusion.layers, rules, limits)
     trusted = {id(layer.node) for layer in fusion.layers}
     computed = [] if alone else watch_computed_values(graph, trusted, rules, limits)
     notes = ["attention: left as written (--no-fusion)"] if options.no_fusion else fusion.notes()
+    notes += hstu
     pads_right = options.padding_side == "right" or fusion.needs_right_padding
     if pads_right:
         masks.append(_right_padded_rule(graph, padding, [*rules, *masks]))

@@ -36,7 +36,7 @@ def limit_sequences(
             for node, sizes in lookups(graph)
             if is_static(sizes) and sources.get(node.inputs[1].name) == {rule.tensor}
         ]
-        if not tables:
+        if not tables or dim in layout.keyed:
             continue
         fails, most = _trial(graph, layout, limits, rule, tables), limits.dims[dim].max
         if asked < most and fails(most) and not fails(asked):
@@ -57,7 +57,7 @@ def _trial(
     part = graph_from_nodes(ancestors(indices), graph.inputs, unique(indices), graph)
     program = onnxruntime.program_from_graph(part, reference=True)
     least = {dim: span.min for dim, span in limits.dims.items()}
-    least |= {dim: 1 + extra for dim, extra in layout.sequences.items()}
+    least |= layout.entries(1)
 
     def fails(length: int) -> bool:
         sizes = least | {str(rule.sizes[0]): length}

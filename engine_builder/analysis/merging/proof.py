@@ -61,8 +61,7 @@ def _conditions(config: EngineConfig) -> Iterator[Condition]:
 def _prove(graph: Graph, config: EngineConfig, assumed: Condition | None) -> Proof:
     layout, padding = BatchLayout.of(config), config.padding
     # Requests merge only if all their inputs count the same number of sequences.
-    count = min(layout.sequences, key=lambda dim: layout.sequences[dim])
-    same = {symbol(dim): symbol(count) + extra for dim, extra in layout.sequences.items()}
+    count, same = layout.one_count()
     graph = _substituted(graph, same | {OFFSETS: symbol(count) + 1})
     bounds = Bounds(graph, config.value_rules, assumed)
     public = len(config.outputs)

@@ -6,13 +6,14 @@ gives alone, joined along that axis.
 
 import sympy
 
+from ...format.config import ValueRule
 from ...format.dims import Dim, adds_up, from_values, plain, symbol
 from ...format.layout import BatchLayout
 from ...format.markers import RUNTIME_DOMAIN, TOKENS
 from ...graph.ir import Graph, Node, Tensor
 from ...graph.plugin_nodes import named_arguments, op_of
 from ...graph.walk import COMPARISONS, origin, present, producer
-from ..jagged import closed_starts, summed_lengths
+from ..jagged import closed_starts, divider_behind, features_of, summed_lengths
 from .bounds import Bounds
 from .follow import Column, Follower, Stop, counts_from_zero, is_reshape
 from .operators import BROADCASTING, MOVES, works_along
@@ -32,8 +33,14 @@ class Requests(Follower):
         self._count = symbol(count)
         ends = {rule.tensor: symbol(str(rule.sizes[0])) for rule in layout.dividers}
         # For offsets, where they end. For a vector of lengths, what they add up to.
-        self._offsets = {name: ends[name] for name in layout.offsets}
-        self._totals = {r.tensor: ends[r.tensor] for r in layout.dividers if r.kind == "lengths"}
+        whole = [rule for rule in layout.dividers if rule.features == 1]
+        self._offsets = {r.tensor: ends[r.tensor] for r in whole if r.kind == "offsets"}
+        self._totals = {r.tensor: ends[r.tensor] for r in whole if r.kind == "lengths"}
+        self._keyed = {rule.tensor: rule for rule in layout.keyed.values()}
+        for name, dim in layout.first_axes.items():
+            if (rule := layout.keyed.get(str(dim))) is not None:
+                # The features lie before the requests, as if a reshape had folded them in.
+                self.outer[name] = _by_feature(rule) if dim in layout.rows else rule.features
         self._starts = {name: ends[name] for name in layout.starts}
         # An index that is higher in a merged run, by this size summed over the earlier requests.
         self._shifts: dict[str, Dim] = dict(self._starts)
@@ -50,6 +57,9 @@ class Requests(Follower):
             raise Stop("counts from the start of the batch", mixes=tensor.name not in self.stops)
 
     def inputs(self, node: Node) -> list[tuple[int, Tensor]]:
+        if self._keyed_rule(node) is not None:
+            offsets = named_arguments(node)["offsets"]
+            return [pair for pair in super().inputs(node) if pair[1] is not offsets]
         # The steps from lengths to offsets count as one.
         lengths = summed_lengths(node.outputs[0])
         if self._closes_starts(node) is not None:
@@ -68,6 +78,8 @@ class Requests(Follower):
         result, tensors = node.outputs[0], [tensor for _, tensor in operands]
         if (node.domain, node.op) == (RUNTIME_DOMAIN, "Spans"):
             self._offsets[result.name] = TOKENS
+        elif features_of(node) > 1:
+            self._by_features(node)
         elif (op := op_of(node)) and (op.offsets or op.output_offsets):
             self._jagged(node)
         elif not any(map(self.axes, present(node.outputs))):
@@ -170,14 +182,14 @@ class Requests(Follower):
         """These ops keep sequences apart, if each request's offsets end where its rows do."""
         op, arguments = op_of(node), named_arguments(node)
         assert op is not None
-        if op.name == "table_batched_embedding_bag":
-            raise Stop("orders its bags by feature, not by request")
         divided = {name: arguments[values] for name, values in op.offsets.items()}
         divided |= {name: node.outputs[index] for name, index in op.output_offsets.items()}
         for name, values in divided.items():
             end = arguments[name] and self._offsets.get(arguments[name].name)
             if arguments[name] and (end is None or sympy.expand(end - values.shape[0]) != 0):
                 raise Stop(f"has {name} that are not known to end at its last row")
+        if any(map(self.axes, arguments.get("tables", ()))):
+            raise Stop("has a table that depends on the requests")
         for parameter in op.parameters:
             tensor = arguments[parameter.name]
             if parameter.kind != "tensor" or tensor is None or parameter.name in divided:
@@ -188,6 +200,25 @@ class Requests(Follower):
                 raise Stop(f"has a {parameter.name} that does not go request by request")
         if any(self.axes(tensor) != [0] for tensor in node.outputs):
             raise Stop("has a size that depends on the whole batch", mixes=True)
+
+    def _keyed_rule(self, node: Node) -> ValueRule | None:
+        """That of the keyed input which gives the node's offsets, with as many features."""
+        if (features := features_of(node)) == 1:
+            return None
+        divider = divider_behind(named_arguments(node)["offsets"])
+        rule = divider and self._keyed.get(divider[0].name)
+        return rule if rule and (rule.kind, rule.features) == (divider[1], features) else None
+
+    def _by_features(self, node: Node) -> None:
+        """Requests that are joined within each feature get their own rows of the result."""
+        if (rule := self._keyed_rule(node)) is None:
+            raise Stop("has offsets that are not those of an input that goes feature by feature")
+        arguments = named_arguments(node)
+        for name in ("indices", "per_sample_weights"):
+            if (rows := arguments[name]) and self.outer.get(rows.name) != _by_feature(rule):
+                raise Stop(f"has {name} that do not go feature by feature")
+        if any(map(self.axes, arguments["tables"])):
+            raise Stop("has a table that depends on the requests")
 
     def _makes_offsets(self, node: Node) -> bool:
         """Whether the node gives offsets, or the starts or ends of sequences."""
@@ -284,6 +315,11 @@ class Requests(Follower):
         else:
             return False
         return True
+
+
+def _by_feature(rule: ValueRule) -> Dim:
+    """Stands for what lies before the requests in keyed rows. No reshape can take it apart."""
+    return symbol(f"features of {rule.sizes[0]}")
 
 
 def _combined(op: str, ends: list[Dim | None], values: list[Dim | None]) -> Dim | None:

@@ -54,6 +54,7 @@ class RowBuckets(ExactShapes):
         super().__init__(graph, layout, gpu_bytes)
         self.most = MOST_GRAPHS if coarse else MOST_ROW_GRAPHS
         self._layout, self._coarse, self._padded = layout, coarse, padded
+        self._most_sequences = layout.sequence_range()[1]
 
     def bucket(self, sizes: Sizes) -> Sizes | None:
         """All the jagged inputs are rounded up by one step, which grows with their total.
@@ -66,15 +67,15 @@ class RowBuckets(ExactShapes):
         # Starts have no end of their own, so a spare sequence must take the spare rows.
         count += bool(self._layout.starts)
         sequences = max(_FEWEST_SEQUENCES, 1 << (count - 1).bit_length())
-        sequences = min([sequences, *(dims[dim].max - more for dim, more in extra.items())])
-        if sequences < count:
+        if (sequences := min(sequences, self._most_sequences)) < count:
             return None
+        entries = self._layout.entries(sequences)
         octave = 1 << sum(sizes[dim] for dim in rows).bit_length() >> 1
         step = max(_SMALLEST_STEP, octave // (4 if self._coarse else 8))
         return {
             dim: min(cdiv(max(size, 1), step) * step, dims[dim].max)
             if dim in rows
-            else sequences + extra[dim]
+            else entries[dim]
             for dim, size in sizes.items()
         }
 

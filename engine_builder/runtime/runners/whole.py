@@ -3,7 +3,7 @@
 import torch
 
 from ...backends.program import Program, Tensors
-from ...errors import InputError, first_line
+from ...errors import EngineError, InputError, first_line
 from ...format.config import EngineConfig
 from ...format.dims import Sizes, parse_dim, size_of
 from ...format.layout import BatchLayout
@@ -24,6 +24,8 @@ class WholeRunner(Runner):
         self._outputs, self._layout = names(graph.outputs), BatchLayout.of(config)
         self._rows = RowPadding(graph, config) if config.rows_are_independent else None
         self._coarse = program.graphs_are_costly
+        # A wrong number of features looks like another number of users, wherever it then fails.
+        self._refusals = (ValueError, *((RuntimeError, EngineError) if self._layout.keyed else ()))
         self._graphs = None
         if can_capture(program, device):
             given = graph, self._layout, torch.cuda.get_device_properties(device).total_memory
@@ -41,7 +43,7 @@ class WholeRunner(Runner):
                 outputs = self._run_exact(tensors, sizes)
             else:
                 outputs = self._run_jagged(self._rows, tensors, sizes, checks)
-        except ValueError as error:
+        except self._refusals as error:
             if (reason := self._layout.disagreement(sizes)) is None:
                 raise
             raise InputError(f"{reason}, and the model refuses: {first_line(error)}") from error
@@ -63,8 +65,9 @@ class WholeRunner(Runner):
                 return outputs
         if 0 in sizes.values():
             # ONNX's reshapes and TensorRT's profiles cannot take an input with no rows.
-            spare = self._layout.sequences if self._layout.starts else ()
-            grown = {name: max(size, 1) + (name in spare) for name, size in sizes.items()}
+            grown = {name: max(size, 1) for name, size in sizes.items()}
+            for dim in self._layout.sequences if self._layout.starts else ():
+                grown[dim] += self._layout.features(dim)
             return rows.cut(self._program(*rows.padded(tensors, grown)), sizes)
         return self._program(*tensors)
 
@@ -95,6 +98,7 @@ class RowPadding:
         self._inputs = [
             (str(layout.first_axes.get(name)), name in layout.offsets) for name in layout.shapes
         ]
+        self._features = {dim: layout.features(dim) for dim in layout.keyed}
         # The positions of each input of starts, and of one with its rows.
         place = list(layout.shapes).index
         self._starts = [(place(n), place(layout.values_of(r))) for n, r in layout.starts.items()]
@@ -119,6 +123,9 @@ class RowPadding:
         for (dim, is_offsets), target, tensor in zip(self._inputs, fixed, tensors, strict=True):
             if target.shape == tensor.shape:
                 target.copy_(tensor)
+                continue
+            if dim in self._features and dim not in self._rows:
+                _fill_by_feature(target, tensor, self._features[dim], is_offsets)
                 continue
             target[: len(tensor)] = tensor
             if dim not in self._rows:
@@ -149,3 +156,15 @@ class RowPadding:
             if added[0] != added[-1] and added[0] != size_of(rows, sizes):
                 return None
         return results
+
+
+def _fill_by_feature(
+    target: torch.Tensor, tensor: torch.Tensor, features: int, is_offsets: bool
+) -> None:
+    """Each feature's bags are followed by empty ones."""
+    count, room = len(tensor) // features, len(target) // features
+    bags = target[: features * room].unflatten(0, (features, room))
+    bags[:, :count] = tensor[: features * count].unflatten(0, (features, count))
+    bags[:, count:] = tensor[count::count, None] if is_offsets else 0
+    if is_offsets:
+        target[-1:] = tensor[-1:]

@@ -2,7 +2,6 @@
 
 import math
 
-from ....plugins.op import NAMESPACE
 from ...analysis.jagged import divider_rule
 from ...format.dims import Dim
 from ...format.dtypes import INT64
@@ -82,8 +81,4 @@ def _of_lengths(offsets: Tensor, rows: Dim, write: Writer, terms: Terms) -> Tens
     found = next(filter(None, (terms.match(form, Leaf(offsets)) for form in forms)), None)
     if found is None or not isinstance(found[LENGTHS], Leaf):
         return None
-    lengths, result = write.cast(found[LENGTHS].tensor, INT64), write.editor.variable(INT64, None)
-    write.inference.annotate(
-        write.editor.node("lengths_to_offsets", [lengths], [result], NAMESPACE)
-    )
-    return result
+    return write.plugin("lengths_to_offsets", write.cast(found[LENGTHS].tensor, INT64))

@@ -1,12 +1,14 @@
-"""Puts `jagged_embedding_bag` in the place of each embedding bag of a source."""
+"""Puts one of our ops in the place of each embedding bag of a source."""
 
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
 
 from ....plugins.checks import FLOATS
 from ....plugins.jagged.jagged_embedding_bag import JAGGED_EMBEDDING_BAG
-from ....plugins.op import NAMESPACE
 from ...errors import BuildError
 from ...format.dtypes import INT64
 from ...graph.control_flow import is_control, operators_in
@@ -18,12 +20,15 @@ from ...graph.shape_inference import Inference
 from ...graph.terms import Terms
 from ...graph.walk import OPEN_END, Declined, describe, is_constant, origin
 from ..runtime_operators.writer import Writer
+from .keyed import Frozen, KeyedBags
 from .loops import REDUCTIONS, Bag, bag_from_loop
 from .offsets import offsets_of
 
 _OP = JAGGED_EMBEDDING_BAG.name
 # Only the export of a saved module writes this attribute, with -1 for none. No engine has it.
 PADDING_IDX = "padding_idx"
+
+logger = logging.getLogger("serrate")
 
 
 class Replaced(NamedTuple):
@@ -36,37 +41,82 @@ class Replaced(NamedTuple):
 def replace_bags(source: Graph, has_samples: bool) -> Replaced:
     if not any(map(_may_be_bag, source.nodes)):
         return Replaced(source, None, [])
-    graph, bags, notes = copy_graph(source), [], []
-    write = Writer(Editor(graph), Inference(graph))
-    terms, nodes = Terms(graph, write.inference), list(graph.nodes)
-    results: dict[str, Tensor] = {}
-    for node in nodes:
-        write.inference.annotate(node)
-        # One bag's result may size the next, so each takes its place as the sweep reaches it.
-        for old in (tensor for tensor in node.outputs if tensor.name in results):
-            redirect(old, results[old.name])
-        if not _may_be_bag(node):
-            continue
-        try:
-            bag = bag_from_loop(node, terms) if is_control(node) else _bag_from_node(node)
-            offsets = offsets_of(bag, write, terms, has_samples)
-            results[bag.result.name] = _pooled(bag, offsets, write)
-        except Declined as reason:
-            if not is_control(node):
-                raise BuildError(f"cannot build {describe(node)}, because {reason}") from None
-            notes.append(f"embedding bags: {describe(node)} is left as written, because {reason}")
-            continue
-        if bag.result in node.outputs:
-            redirect(bag.result, results[bag.result.name])
-        bags.append(bag)
+    graph = copy_graph(source)
+    sweep = _Sweep(graph, has_samples)
+    for node in list(graph.nodes):
+        sweep.visit(node)
+    for group in sweep.keyed.groups():
+        sweep.replace_group(group)
+    bags, notes = [*sweep.singles, *sweep.batched], sweep.notes
     if not bags:
         return Replaced(source, None, notes)
     tidy(graph)
-    _tie_weights_to_ids(graph, bags)
-    notes.insert(0, f"embedding bags: {len(bags)} became {_OP}")
+    _tie_weights_to_ids(graph, sweep.singles)
+    if sweep.singles:
+        notes.insert(0, f"embedding bags: {len(sweep.singles)} became {_OP}")
     if any(bag.reduces_nothing for bag in bags):
         notes.append("embedding bags: an empty bag gives zeros, as in PyTorch")
     return Replaced(graph, _with_zeros_for_empty_bags(source, bags), notes)
+
+
+class _Sweep:
+    def __init__(self, graph: Graph, has_samples: bool) -> None:
+        self._write, self._has_samples = Writer(Editor(graph), Inference(graph)), has_samples
+        self._terms, self.keyed = Terms(graph, self._write.inference), KeyedBags(self._write)
+        self._results: dict[str, Tensor] = {}
+        # The node that each waiting bag was read from, by its result's name.
+        self._nodes: dict[str, Node] = {}
+        self.singles: list[Bag] = []
+        self.batched: list[Bag] = []
+        self.notes: list[str] = []
+
+    def visit(self, node: Node) -> None:
+        self._write.inference.annotate(node)
+        self.keyed.visit(node)
+        if _may_be_bag(node):
+            with self._declining(node):
+                bag = bag_from_loop(node, self._terms) if is_control(node) else _bag_from_node(node)
+                self._nodes[bag.result.name] = node
+                if not self.keyed.claim(bag):
+                    self._results[bag.result.name] = self._single(bag)
+        # One bag's result may size the next, so each takes its place as the sweep reaches it.
+        for old in (tensor for tensor in node.outputs if tensor.name in self._results):
+            redirect(old, self._results[old.name])
+
+    def replace_group(self, bags: list[Bag]) -> None:
+        try:
+            results = self.keyed.pooled(bags)
+        except Declined as reason:
+            self.notes.append(f"embedding bags: {len(bags)} stay apart, because {reason}")
+            for bag in bags:
+                with self._declining(self._nodes[bag.result.name]):
+                    redirect(bag.result, self._single(bag))
+            return
+        for bag in bags:
+            redirect(bag.result, results[bag.result.name])
+        self.batched += bags
+        self.notes.append(f"embedding bags: {len(bags)} became one table_batched_embedding_bag")
+
+    def _single(self, bag: Bag) -> Tensor:
+        offsets = offsets_of(bag, self._write, self._terms, self._has_samples)
+        result = _pooled(bag, offsets, self._write)
+        self.singles.append(bag)
+        return result
+
+    @contextmanager
+    def _declining(self, node: Node) -> Iterator[None]:
+        """A loop can stay. A saved module's bag has no other form."""
+        try:
+            yield
+        except Declined as reason:
+            if not is_control(node):
+                raise BuildError(f"cannot build {describe(node)}, because {reason}") from None
+            if isinstance(reason, Frozen) and not any(str(reason) in note for note in self.notes):
+                # The check is about to fail, and no report is then written.
+                logger.warning("%s", reason)
+            self.notes.append(
+                f"embedding bags: {describe(node)} is left as written, because {reason}"
+            )
 
 
 def _may_be_bag(node: Node) -> bool:
@@ -88,10 +138,8 @@ def _pooled(bag: Bag, offsets: Tensor, write: Writer) -> Tensor:
         raise Declined("its weights cannot be shown to be as many as its ids")
 
     def pool(table: Tensor, mode: str, weights: Tensor | None = None) -> Tensor:
-        result = write.editor.variable(table.dtype, None)
-        inputs = [table, ids, offsets, *([] if weights is None else [weights])]
-        write.inference.annotate(write.editor.node(_OP, inputs, [result], NAMESPACE, mode=mode))
-        return result
+        given = [] if weights is None else [weights]
+        return write.plugin(_OP, table, ids, offsets, *given, mode=mode)
 
     dtype = bag.result.dtype or table.dtype
     if bag.padding is None:

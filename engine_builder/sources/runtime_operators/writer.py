@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ....plugins.op import NAMESPACE
 from ...format.dims import Dim
 from ...format.dtypes import FP32, INT64, NARROW
 from ...graph.conversions import onnx_from_numpy
@@ -32,6 +33,21 @@ class Writer:
         result = self.editor.add(op, given, like, None, **attributes)
         self.inference.annotate(result.inputs[0])
         return result
+
+    def plugin(self, op: str, *inputs: Tensor | None, **attributes: Any) -> Tensor:
+        """One of our own ops, with one result."""
+        result = self.editor.variable(FP32, None)
+        self.inference.annotate(self.editor.node(op, inputs, [result], NAMESPACE, **attributes))
+        return result
+
+    def split(self, tensor: Tensor, sizes: Sequence[int], axis: int) -> list[Tensor]:
+        parts = [self.editor.variable(tensor.dtype, None) for _ in sizes]
+        if self.editor.graph.opset < 13:
+            node = self.editor.node("Split", [tensor], parts, axis=axis, split=list(sizes))
+        else:
+            node = self.editor.node("Split", [tensor, self.whole(sizes)], parts, axis=axis)
+        self.inference.annotate(node)
+        return parts
 
     def whole(self, values: int | Sequence[int]) -> Tensor:
         return self.editor.constant(values, INT64)
