@@ -31,6 +31,7 @@ from .options import BuildOptions
 from .passes.precision import own_precision
 from .passes.rewrite import rewrite_source, set_precision
 from .passes.sparsity import pack_sparse_weights, prune_weights
+from .passes.tables import quantize_tables
 from .plan_file import StagedPlan, compile_plan, refuse_plugins, staged_plan
 from .sources.names import default_target, refuse_wrong_path
 from .sources.source import Source, read_model
@@ -93,6 +94,10 @@ def _write_graph(source: Source, backend: Backend, staging: Path) -> Draft:
     if options.sparsity == "prune":
         logger.info("pruning weights to 2:4")
         unpruned, pruning = copy_graph(source.graph), prune_weights(source.graph)
+    if options.table_quantization != "none":
+        logger.info("quantizing tables to %s", options.table_quantization)
+        unpruned = copy_graph(source.graph) if unpruned is None else unpruned
+        pruning += quantize_tables(source.graph, options.table_quantization)
     alone = backend is WHOLE_PLAN
     rewritten = rewrite_source(source.graph, options, alone, source.text is not None)
     if alone:

@@ -21,6 +21,7 @@ from .options import (
     POOLINGS,
     PRECISION_NAMES,
     SPARSITIES,
+    TABLE_QUANTIZATIONS,
     TASK_NAMES,
     parse_memory_pools,
     respelled,
@@ -74,6 +75,13 @@ def _parser() -> argparse.ArgumentParser:
         choices=SPARSITIES,
         default="auto",
         help="auto: use weights that already are 2:4; prune: make them so, which changes outputs",
+    )
+    add(
+        "--table-quantization",
+        type=str.lower,
+        choices=TABLE_QUANTIZATIONS,
+        default="none",
+        help="how the rows of embedding-bag tables are stored; int8 and int4 change outputs",
     )
     add(
         "--task",

@@ -13,6 +13,7 @@ BACKENDS = ("auto", "tensorrt", "torch", "onnxruntime")
 PRECISION_NAMES = ("fp32", "fp16", "bf16")
 PADDING_SIDES = ("any", "right")
 SPARSITIES = ("auto", "off", "prune")
+TABLE_QUANTIZATIONS = ("none", "int8", "int4")
 # The flag's names -> those of sentence-transformers.
 POOLINGS = {"mean": "mean", "cls": "cls", "max": "max", "last": "lasttoken"}
 # With this one, the engine gives a vector for each token.
@@ -60,11 +61,12 @@ class BuildOptions:
     tokenizer: str | PathLike[str] | None = None
     template: str | None = None
     score_tokens: str | Sequence[str] = ()
+    table_quantization: str = "none"
 
     def __post_init__(self) -> None:
         named = {"backend": BACKENDS, "precision": (*PRECISION_NAMES, None), "sparsity": SPARSITIES}
         named |= {"pooling": (*POOLINGS, NO_POOLING, None), "task": TASK_NAMES}
-        named |= {"padding_side": (*PADDING_SIDES, None)}
+        named |= {"padding_side": (*PADDING_SIDES, None), "table_quantization": TABLE_QUANTIZATIONS}
         for name, choices in named.items():
             if isinstance(given := getattr(self, name), str):
                 object.__setattr__(self, name, given.lower())

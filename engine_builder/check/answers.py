@@ -57,7 +57,10 @@ def reference_answers(
     precision: str,
     device: torch.device,
 ) -> Answers:
-    """PyTorch's own error at `precision` is measured on `device`."""
+    """PyTorch's own error at `precision` is measured on `device`.
+
+    `unpruned` is the source before it was pruned or its tables were quantized, if either happened.
+    """
     annotate_shapes(source.graph)
     options, config, long = source.options, rewritten.config, None
     needs_peaks = precision == "fp16" != config.precision
@@ -96,7 +99,7 @@ def reference_answers(
         stored, found = stored_long_case(long, record.long, record.errors)
         answers, record = replace(answers, long=stored), replace(record, long=found)
     if unpruned is not None:
-        notes += drift_notes(unpruned, cases)
+        notes += drift_notes(unpruned, cases, options, source.written)
     return replace(answers, record=record, notes=notes)
 
 

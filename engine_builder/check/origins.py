@@ -14,6 +14,7 @@ from ..format.dtypes import FP32, NARROW, is_float
 from ..graph.files import model_from_file
 from ..graph.ir import Graph
 from ..graph.shape_inference import annotate_shapes
+from ..options import BuildOptions
 from ..sources.onnx_file import OLDEST_OPSET, opset_of, read_source
 from .reference import CEILING, FLOORS, Reference, quantises
 
@@ -100,17 +101,26 @@ def take_module_answers(
     return gaps
 
 
-def drift_notes(unpruned: Graph, cases: Sequence[Case]) -> list[str]:
-    """`cases` hold the pruned model's answers."""
+def drift_notes(
+    exact: Graph, cases: Sequence[Case], options: BuildOptions, written: Graph | None
+) -> list[str]:
+    """`cases` hold the answers of the model that pruning or quantizing made of `exact`."""
+    topic, change, changed, digits = "sparsity", "pruning", "pruned", 1
+    if options.table_quantization != "none":
+        change = "pruning with quantizing" if options.sparsity == "prune" else "quantizing"
+        topic, changed, digits = "tables", "quantized", 3
     if not cases:
-        return ["sparsity: how far pruning moves the outputs was not measured (--no-check)"]
-    annotate_shapes(unpruned)
-    reference = Reference(unpruned, measure_peaks=False)
+        return [f"{topic}: how far {change} moves the outputs was not measured (--no-check)"]
+    annotate_shapes(exact)
+    reference = Reference(exact, measure_peaks=False)
     try:
         before = [Case(case.inputs, reference(case.inputs), case.compared) for case in cases]
     except InvalidInputs as error:
-        return [f"sparsity: the unpruned model fails on the check's inputs ({error})"]
+        return [f"{topic}: the un{changed} model fails on the check's inputs ({error})"]
+    if written is not None:
+        take_file_answers(before, written)
+    against = f"the check is against the {changed} model"
     return [
-        f"sparsity: pruning moves {name} by {error:.1%}; the check is against the pruned model"
+        f"{topic}: {change} moves {name} by {error:.{digits}%}; {against}"
         for name, error in worst_errors(before, [case.expected for case in cases]).items()
     ]
