@@ -5,6 +5,8 @@ PYTHON ?= $(shell for python in python3 python3.12 python3.11; do \
 	2>/dev/null && echo $$python && break; done)
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+# It asks for FBGEMM's CUDA build, which would overwrite the CPU one of requirements-dev.txt.
+TORCHREC := torchrec==1.8.0
 
 # ONNX Runtime otherwise reports to its makers.
 export ORT_DISABLE_TELEMETRY ?= 1
@@ -32,4 +34,5 @@ setup: $(INSTALLED)
 $(INSTALLED): requirements-dev.txt pyproject.toml
 	test -x $(BIN)/pip || $(or $(PYTHON),$(error Python 3.11 or 3.12 is needed; set PYTHON to one)) -m venv $(VENV)
 	$(BIN)/python -m pip install --no-compile -r requirements-dev.txt -e .
+	$(BIN)/python -m pip install --no-compile --no-deps $(TORCHREC)
 	touch $@
