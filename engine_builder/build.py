@@ -3,6 +3,7 @@
 Each stage returns what it found. None changes a config that it was given.
 """
 
+import gc
 import logging
 from contextlib import ExitStack
 from dataclasses import fields, replace
@@ -69,6 +70,7 @@ def build_engine(
             draft, text = _write_graph(source, backends[0], staging), source.text
             # Its weights make room for the engine's.
             del source
+            gc.collect()
             config = compile_fastest(backends, draft)
             if text is not None:
                 config = _add_tokenizer(text, config, staging, chosen)

@@ -1,5 +1,6 @@
 """Runs the source model: in fp32 for the answers, and narrower for PyTorch's own error."""
 
+import gc
 import logging
 import math
 from collections.abc import Sequence
@@ -125,6 +126,9 @@ def allowed_errors(
     if dtype == FP16 and max(own.values()) > _OVERFLOWED:
         wider = _own_errors(source, cases, BF16, device)
         basis = {name: min(own[name], wider[name]) for name in own}
+    # A graph has cycles, and these held copies of the weights.
+    if dtype != FP32:
+        gc.collect()
     exact = dtype == FP32 and not quantises(source)
     errors = {}
     for tensor in source.outputs:

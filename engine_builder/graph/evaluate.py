@@ -22,6 +22,7 @@ from .walk import ancestors, contents, describe, free_inputs, is_constant, names
 from .watch import Overrun, call_watched, is_watched
 
 _ort: Any = onnxruntime
+_LARGE_TABLE = 2**24
 _SOURCE_PLACE = re.compile(r"/\S+\.(?:h|cc):\d+ [^(]*\([^()]*\)(?: const)?(?: \[with [^]]*\])? ")
 
 
@@ -45,6 +46,19 @@ def _share_one_arena() -> None:
     )
 
 
+def _tables_as_inputs(graph: Graph) -> dict[str, np.ndarray]:
+    """ONNX Runtime copies a weight but reads an input in place, and a lookup gains nothing by it."""
+    tables = {}
+    for node in graph.nodes:
+        for tensor in filter(is_constant, node.inputs):
+            if tensor.values.nbytes >= _LARGE_TABLE and all(
+                reader.op == "Gather" or is_control(reader) for reader in tensor.outputs
+            ):
+                tables[tensor.name] = contiguous(tensor.values)
+                graph.inputs.append(tensor.to_variable(tensor.dtype, list(tensor.shape)))  # pyright: ignore
+    return tables
+
+
 class Session:
     def __init__(
         self,
@@ -57,6 +71,7 @@ class Session:
         self.inputs = free_inputs(nodes, outputs)
         graph = graph_from_nodes(nodes, self.inputs, outputs, like)
         widen(graph)
+        self._tables = _tables_as_inputs(graph)
         self._weights: dict[str, Any] = {}
         self._label = next(map(describe, filter(is_control, nodes)), None) or contents(nodes)
 
@@ -99,7 +114,7 @@ class Session:
         feeds = {
             name: array.astype(FP32) if array.dtype in NARROW else array
             for name, array in zip(self._names, arrays, strict=True)
-        }
+        } | self._tables
         try:
             return self._run_watched(feeds) if is_watched() else self._session.run(None, feeds)
         except Overrun:

@@ -269,7 +269,9 @@ class Requests(Follower):
         totals = [self._totals.get(tensor.name) for tensor in node.inputs]
         values = [self.bounds.value(tensor) for tensor in node.inputs]
         cuts = [producer(tensor, "Slice") for tensor in node.inputs]
-        if is_reshape(node) or node.op == "Cast":
+        if isinstance(each := self.bounds.value(result), int):
+            total = each * self._count
+        elif is_reshape(node) or node.op == "Cast":
             total = totals[0]
         elif node.op == "Sub" and self._ends.issuperset(t.name for t in node.inputs):
             starts = [cut and self.bounds.value(cut.inputs[1]) for cut in cuts]
