@@ -61,7 +61,8 @@ def limits_from_graph(
                 f"dimension {name!r} is limited to both {highs[name]} and {flagged}; "
                 "give one of the two flags"
             )
-        low = lows.get(name, layout.entries(1).get(name, 2 if role == "offsets" else 1))
+        least: int = layout.entries(1).get(name, 2 if role == "offsets" else 1)
+        low = lows.get(name, least)
         wanted, default = highs.get(name, flagged), _for_all_features(layout, name, defaults[role])
         high = max(default, low, usual.get(name, 0)) if wanted is None else wanted
         dims[name] = Range(low, 0, high)

@@ -177,14 +177,14 @@ class ValueCheck:
             self._refuse(values, (values < starts) | (values >= ends), why + remedy)
 
     def _feature_index(self, ids: np.ndarray, tables: np.ndarray, divider: np.ndarray) -> None:
-        """The divider's own rule comes first, so it is valid here."""
-        count = len(divider) // len(tables)
+        """`divider` holds offsets or lengths. Its own rule comes first, so it is valid here."""
+        count, has_end = divmod(len(divider), len(tables))
         if _all_below(ids, int(tables.min())) or not count:
             return
-        if self._within_lengths:
-            counts = divider.reshape(len(tables), count).sum(1, np.int64)
-        else:
+        if has_end:
             counts = np.diff(divider.astype(np.int64)[::count])
+        else:
+            counts = divider.reshape(len(tables), count).sum(1, np.int64)
         ends, filled = counts.cumsum(), counts > 0
         used = ids[: ends[-1]]
         highest = np.maximum.reduceat(used, (ends - counts)[filled])

@@ -47,7 +47,7 @@ def _share_one_arena() -> None:
 
 
 def _tables_as_inputs(graph: Graph) -> dict[str, np.ndarray]:
-    """ONNX Runtime copies a weight but reads an input in place, and a lookup gains nothing by it."""
+    """ONNX Runtime copies a weight, which does not help a lookup. It reads an input in place."""
     tables = {}
     for node in graph.nodes:
         for tensor in filter(is_constant, node.inputs):
@@ -71,7 +71,7 @@ class Session:
         self.inputs = free_inputs(nodes, outputs)
         graph = graph_from_nodes(nodes, self.inputs, outputs, like)
         widen(graph)
-        self._tables = _tables_as_inputs(graph)
+        self._tables = {} if optimise else _tables_as_inputs(graph)
         self._weights: dict[str, Any] = {}
         self._label = next(map(describe, filter(is_control, nodes)), None) or contents(nodes)
 

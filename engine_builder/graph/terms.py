@@ -71,8 +71,9 @@ class Terms:
                 maker = term.tensor.inputs[0]
                 term = self.made_by(maker, maker.outputs.index(term.tensor))
             if isinstance(pattern, tuple | list):
-                alike = type(term) is type(pattern) and len(term) == len(pattern)
-                return alike and all(map(fits, pattern, term))
+                if isinstance(term, Leaf) or type(term) is not type(pattern):
+                    return False
+                return len(term) == len(pattern) and all(map(fits, pattern, term))
             return pattern == term
 
         return found if fits(pattern, term) else None

@@ -245,3 +245,14 @@ def test_on_a_gpu_quantized_tables_give_the_cpus_answers(batched, kind, tmp_path
         for inputs in [users(7)] * 4:
             found, expected = (engine.run(inputs)["y"] for engine in (on_gpu, on_cpu))
             assert np.linalg.norm(found - expected) <= 2 * allowed * np.linalg.norm(expected)
+
+
+def test_a_constant_length_for_each_user_merges(tmp_path):
+    def padded(ids):
+        return ops.jagged_to_padded_dense(
+            TABLE[ids], ops.lengths_to_offsets(torch.ones_like(ids)), 2
+        )
+
+    source = export(tmp_path, padded, {"ids": np.arange(3)}, ["users"])
+    config = load_engine(build_engine(source)).config
+    assert config.check.batchable, config.notes

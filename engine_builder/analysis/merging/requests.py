@@ -205,8 +205,9 @@ class Requests(Follower):
         """That of the keyed input which gives the node's offsets, with as many features."""
         if (features := features_of(node)) == 1:
             return None
-        divider = divider_behind(named_arguments(node)["offsets"])
-        rule = divider and self._keyed.get(divider[0].name)
+        if (divider := divider_behind(named_arguments(node)["offsets"])) is None:
+            return None
+        rule = self._keyed.get(divider[0].name)
         return rule if rule and (rule.kind, rule.features) == (divider[1], features) else None
 
     def _by_features(self, node: Node) -> None:
@@ -269,7 +270,8 @@ class Requests(Follower):
         totals = [self._totals.get(tensor.name) for tensor in node.inputs]
         values = [self.bounds.value(tensor) for tensor in node.inputs]
         cuts = [producer(tensor, "Slice") for tensor in node.inputs]
-        if isinstance(each := self.bounds.value(result), int):
+        fill = node.attrs.get("value") if node.op == "ConstantOfShape" else None
+        if isinstance(each := self.bounds.value(fill or result), int):
             total = each * self._count
         elif is_reshape(node) or node.op == "Cast":
             total = totals[0]

@@ -42,7 +42,7 @@ class Rows(NamedTuple):
     lengths: Tensor
     features: tuple[int, ...]
     # How many features the lengths hold.
-    count: int
+    held: int
 
 
 class KeyedBags:
@@ -81,7 +81,7 @@ class KeyedBags:
             return False
         if not _same_features(offsets, ids[1]):
             return False
-        self._groups[ids[0].name, offsets.lengths.name, offsets.count].append(bag)
+        self._groups[ids[0].name, offsets.lengths.name, offsets.held].append(bag)
         return True
 
     def groups(self) -> list[list[Bag]]:
@@ -91,8 +91,8 @@ class KeyedBags:
         """What replaces each result of a group. Raises `Declined` if one op cannot give all."""
         bags = sorted(bags, key=lambda bag: self._rows[bag.offsets.name].features)
         rows = [self._rows[bag.offsets.name] for bag in bags]
-        if [row.features[0] for row in rows] != list(range(rows[0].count)):
-            raise Declined(f"the {rows[0].count} features do not have one bag each")
+        if [row.features[0] for row in rows] != list(range(rows[0].held)):
+            raise Declined(f"the {rows[0].held} features do not have one bag each")
         if any(bag.mode == "max" or bag.padding is not None for bag in bags):
             raise Declined("one takes a maximum, or has a padding id")
         tables = [origin(bag.table, ["Identity"]) for bag in bags]
@@ -125,7 +125,7 @@ class KeyedBags:
     def _weights(self, bags: Sequence[Bag], rows: Sequence[Rows]) -> list[Tensor]:
         if all(bag.weights is None for bag in bags):
             return []
-        parts = [bag.weights and self._part(bag.weights) for bag in bags]
+        parts = [self._part(bag.weights) if bag.weights else None for bag in bags]
         for part, row in zip(parts, rows, strict=True):
             if not (part and parts[0] and part[0] is parts[0][0] and _same_features(part[1], row)):
                 raise Declined("their weights are not one vector that is split as their ids are")
@@ -137,12 +137,12 @@ class KeyedBags:
     def _split_by_feature(self, node: Node) -> None:
         whole, *sizes = present(node.inputs)
         totals = self._rows.get(sizes[0].name) if sizes and len(whole.shape) == 1 else None
-        if not totals or totals.kind != "totals" or totals.features != tuple(range(totals.count)):
+        if not totals or totals.kind != "totals" or totals.features != tuple(range(totals.held)):
             return
         for feature, part in zip(totals.features, node.outputs, strict=False):
             self._parts[part.name] = whole, totals._replace(features=(feature,))
             # A feature has as many weights as ids.
-            key = totals.lengths.name, totals.count, feature
+            key = totals.lengths.name, totals.held, feature
             part.shape = [self._sizes.setdefault(key, part.shape[0])]
             self._write.inference.forget(part)
 
@@ -194,7 +194,7 @@ class Frozen(Declined):
 
 
 def _same_input(one: Rows, other: Rows) -> bool:
-    return one.lengths is other.lengths and one.count == other.count
+    return one.lengths is other.lengths and one.held == other.held
 
 
 def _same_features(one: Rows, other: Rows) -> bool:

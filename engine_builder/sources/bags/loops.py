@@ -68,7 +68,7 @@ def _tail_length(ends: Term, offsets: Tensor, terms: Terms) -> Dim | None:
     if isinstance(ends, Leaf) and is_constant(ends.tensor):
         ends = ends.tensor.values.tolist()
     if is_constant(offsets) and ends == offsets.values[1:].tolist():
-        return len(ends)
+        return offsets.values.size - 1
     found = terms.match(("Slice", Leaf(offsets), [1], [REST]), ends)
     is_tail = found is not None and isinstance(found[REST], int) and found[REST] >= OPEN_END
     return ends.tensor.shape[0] if is_tail and isinstance(ends, Leaf) else None

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -127,7 +128,8 @@ def _may_be_bag(node: Node) -> bool:
 
 def _bag_from_node(node: Node) -> Bag:
     padding = node.attrs[PADDING_IDX]
-    return Bag(node.outputs[0], *named_arguments(node).values(), None if padding < 0 else padding)
+    given = named_arguments(node).values()
+    return replace(Bag(node.outputs[0], *given), padding=None if padding < 0 else padding)
 
 
 def _pooled(bag: Bag, offsets: Tensor, write: Writer) -> Tensor:

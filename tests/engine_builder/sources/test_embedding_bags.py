@@ -10,6 +10,7 @@ from torch import nn
 
 from serrate.engine_builder import InputError, build_engine, load_engine
 from serrate.engine_builder.batching.plan import Planner
+from serrate.engine_builder.graph.evaluate import Session
 from serrate.engine_builder.runtime.cuda_graphs.buckets import RowBuckets
 from serrate.engine_builder.runtime.runners.whole import RowPadding
 from serrate.engine_builder.sources.bags.replace import replace_bags
@@ -238,3 +239,17 @@ def test_a_loop_that_fills_empty_bags_with_ones_is_left_alone_and_still_builds(t
     engine = load_engine(build_engine(path, backend="torch", samples=inputs), device="cpu")
     assert any("an empty bag does not give a row of zeros" in n for n in engine.config.notes)
     assert engine.run(inputs)["output"][2].tolist() == [1] * 4
+
+
+def test_the_check_reads_a_large_table_in_place(tmp_path):
+    model = nn.EmbeddingBag(2**17, 32).eval()
+    inputs = {"ids": np.array([5, 2**17 - 1, 77]), "starts": np.array([0, 2])}
+    graph = read_source(export(model, inputs, tmp_path / "m.onnx", dynamo=False))
+    (table,) = (t for t in graph.tensors().values() if t.shape == (2**17, 32))
+    table.values = table.values.copy()
+    session = Session(graph.nodes, graph.outputs, graph)
+    given = [inputs[tensor.name] for tensor in session.inputs]
+    assert_like_torch(model, inputs, session(*given)[0])
+    # A copy would not see this.
+    table.values.fill(0)
+    assert not session(*given)[0].any()
