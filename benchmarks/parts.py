@@ -6,6 +6,7 @@ from dataclasses import replace
 from .harness.ceilings import ceilings
 from .harness.job import Job
 from .models.cpu import cpu
+from .models.dlrm import Clicks, dlrm_build, dlrm_compiled, dlrm_engine, dlrm_reference
 from .models.encoders import WORKLOADS, Workload
 from .models.engines import Build, build_from_stock, export_stock, memory, run_engine
 from .models.packed_baseline import packed_baseline
@@ -110,6 +111,7 @@ def jobs_by_part(tiny: bool) -> dict[str, list[Job]]:
         ],
         **embedder_parts(tiny),
         "ranker": ranker_jobs(tiny),
+        "dlrm": dlrm_jobs(tiny),
         "tensorrt": [
             *_timed(on_tensorrt),
             *_timed(replace(on_tensorrt, precision="fp16")),
@@ -209,6 +211,16 @@ def ranker_jobs(tiny: bool) -> list[Job]:
         Job("ranker compile", ranker_compiled, work),
         Job("ranker reference", ranker_reference, work),
         Job("ranker run", ranker_engine, work),
+    ]
+
+
+def dlrm_jobs(tiny: bool) -> list[Job]:
+    work = (Clicks(6, 2, 50, 8, 4) if tiny else Clicks(4096, 26, 100_000, 128, 20),)
+    return [
+        Job("dlrm build", dlrm_build, work),
+        Job("dlrm compile", dlrm_compiled, work),
+        Job("dlrm reference", dlrm_reference, work),
+        Job("dlrm run", dlrm_engine, work),
     ]
 
 
