@@ -12,7 +12,6 @@ from .common import (
     check_lanes,
     check_mask,
     check_movable,
-    check_numbers,
     check_same_shape,
     scan_scratch,
     words,
@@ -40,8 +39,19 @@ def _sorted(keys: torch.Tensor, values: torch.Tensor, mask: Any, descending: boo
     return [words(x).gather(-1, order).view(x.dtype) for x in (keys, values, mask)]
 
 
+def _check_count(x: torch.Tensor, mask: torch.Tensor | None) -> None:
+    check_lanes("x", x)
+    check_dtype("x", x, (*NUMBERS, torch.uint32))
+    check_mask(mask, "x", x)
+
+
+def _sortable(x: torch.Tensor) -> torch.Tensor:
+    """PyTorch cannot sort uint32. Counts need only equality, which the same bits as int32 keep."""
+    return words(x) if x.dtype == torch.uint32 else x
+
+
 def _counted(x: torch.Tensor, mask: torch.Tensor | None) -> Tensors:
-    mask = all_true(mask, x)
+    x, mask = _sortable(x), all_true(mask, x)
     order, lanes = _order(x, mask, False), torch.arange(x.shape[-1], device=x.device)
     keys, true = x.gather(-1, order), mask.gather(-1, order)
     repeats = true & (keys == keys.roll(1, -1)) & (lanes > 0)
@@ -59,7 +69,7 @@ def _launch_sort(outputs: Tensors, scratch: Tensors, *arguments: Any) -> None:
 def _launch_count(outputs: Tensors, scratch: Tensors, x: torch.Tensor, mask: Any) -> None:
     from .sorting_kernel import launch_count
 
-    launch_count(outputs, scratch[0], x, mask)
+    launch_count(outputs, scratch[0], _sortable(x), mask)
 
 
 SORT_KEY_VAL = Op(
@@ -77,7 +87,7 @@ SORT_KEY_VAL = Op(
 SCAN_COUNT = Op(
     name="scan_count",
     signature="(Tensor x, Tensor? mask=None) -> (Tensor, Tensor)",
-    check=check_numbers,
+    check=_check_count,
     outputs=lambda x, mask: [Spec(x.shape, torch.int32), Spec(x.shape, torch.bool)],
     reference=_counted,
     launch=_launch_count,

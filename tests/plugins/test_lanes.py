@@ -117,6 +117,14 @@ def test_narrow_integers(call, name):
         check_rows(call, name, (2, 20), dtype, 0.7, 1)
 
 
+def test_scan_count_takes_uint32(device):
+    x = torch.tensor([2**32 - 1, 2**31, 0, 2**31 - 1, 2**31, 2**32 - 1, 0, 2**31])
+    mask = flags(1, 1, 1, 1, 0, 1, 1, 1)
+    counts, last = torch.ops.tensorrt_llm.scan_count(x.to(torch.uint32).to(device), mask.to(device))
+    assert counts.tolist() == [1, 1, 1, 1, 1, 2, 2, 2]
+    assert last.tolist() == [0, 0, 0, 1, 0, 1, 1, 1]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ROW_OPS)
 def test_rows_that_span_many_groups_equal_the_cpu_path(name):
