@@ -10,10 +10,12 @@ from triton.backends.compiler import GPUTarget
 def compile_only(capability):
     """Returns the list that compiled kernels are appended to."""
     from serrate.plugins.attention import attention_kernel, disentangled_kernel
+    from serrate.plugins.jagged import blocks_kernel
 
     # They remember the architecture of each device, and here that is always the CPU.
     attention_kernel._configure.cache_clear()
     disentangled_kernel._configure.cache_clear()
+    blocks_kernel.architecture.cache_clear()
     compiled = []
 
     class Driver:
