@@ -6,7 +6,7 @@ from .adapters.tensorrt import register_plugins
 from .adapters.torch_op import define_torch_op
 from .attention.bias import RELATIVE_ATTENTION_BIAS, RELATIVE_POSITION_BIAS
 from .attention.disentangled_attention import DISENTANGLED_ATTENTION
-from .attention.hstu_mha import HSTU_MHA
+from .attention.hstu_mha import DELTA_HSTU_MHA, HSTU_MHA
 from .attention.jagged_attention import JAGGED_ATTENTION
 from .broadcast.elementwise import BROADCAST_OPS
 from .foreign import FOREIGN_OPS
@@ -15,7 +15,9 @@ from .jagged.concat_split import CONCAT_2D_JAGGED, SPLIT_2D_JAGGED
 from .jagged.jagged_embedding_bag import JAGGED_EMBEDDING_BAG
 from .jagged.lengths_to_offsets import LENGTHS_TO_OFFSETS
 from .jagged.padding import DENSE_TO_JAGGED, JAGGED_TO_PADDED_DENSE
+from .jagged.position_encoder import ADD_TIMESTAMP_POSITIONAL_EMBEDDINGS
 from .jagged.quantized_rows import quantize_table
+from .jagged.reductions import JAGGED_BROADCAST, JAGGED_SOFTMAX, JAGGED_SUM
 from .jagged.table_batched_embedding_bag import TABLE_BATCHED_EMBEDDING_BAG
 from .lanes import LANE_OPS
 from .op import OPS, Op
@@ -37,6 +39,7 @@ for _op in (
     JAGGED_ATTENTION,
     DISENTANGLED_ATTENTION,
     HSTU_MHA,
+    DELTA_HSTU_MHA,
     JAGGED_DENSE_BMM_BROADCAST_ADD,
     CONCAT_2D_JAGGED,
     DENSE_TO_JAGGED,
@@ -45,6 +48,10 @@ for _op in (
     LENGTHS_TO_OFFSETS,
     SPLIT_2D_JAGGED,
     TABLE_BATCHED_EMBEDDING_BAG,
+    ADD_TIMESTAMP_POSITIONAL_EMBEDDINGS,
+    JAGGED_BROADCAST,
+    JAGGED_SOFTMAX,
+    JAGGED_SUM,
     *BROADCAST_OPS,
     *LANE_OPS,
     *SPARSE_OPS,

@@ -13,7 +13,7 @@ from .jagged.padding import DENSE_TO_JAGGED, JAGGED_TO_PADDED_DENSE
 # These arguments of Meta's attention change how it is computed, but not the result.
 _HSTU_TUNING = ("sort_by_length", "deterministic", "sm_margin", "max_q_len", "training")
 # Any other that ours lacks must be None, or have this value.
-_HSTU_ONLY = {"causal": 1, "min_full_attn_seq_len": 0, "num_softmax_heads": 0, "num_groups": 1}
+_HSTU_ONLY = {"causal": 1, "num_softmax_heads": 0, "num_groups": 1}
 
 
 def _only(items: Sequence[Any]) -> Any:
@@ -73,7 +73,7 @@ def _hstu_mha(out: Exporter, **arguments: Any) -> Any:
     if arguments["seq_offsets"] is None:
         raise ValueError("seq_offsets is None but Serrate's hstu_mha takes only jagged rows")
     given = (
-        arguments[p.name] if p.is_input else _constant(out, p.name) for p in HSTU_MHA.parameters
+        arguments.get(p.name) if p.is_input else _constant(out, p.name) for p in HSTU_MHA.parameters
     )
     return out.call(HSTU_MHA, *given)
 

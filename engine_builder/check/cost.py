@@ -81,7 +81,7 @@ def cost_of(graph: Graph, sizes: Mapping[str, int]) -> Cost:
 
 def _heads(node: Node, largest_input: list[int]) -> int:
     """How many squares of scores the node may make out of sight."""
-    if node.op in ("jagged_attention", "disentangled_attention", "hstu_mha"):
+    if node.op in ("jagged_attention", "disentangled_attention", "hstu_mha", "delta_hstu_mha"):
         return largest_input[1] if len(largest_input) == 3 else _HEADS
     if node.op.endswith("Attention"):
         return node.attrs.get("num_heads") or node.attrs.get("q_num_heads") or _HEADS

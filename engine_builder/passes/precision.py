@@ -95,6 +95,10 @@ def narrow(graph: Graph, dtype: np.dtype, peaks: Mapping[str, float]) -> int:
     for node in list(graph.nodes):
         floats = [index for index, tensor in enumerate(node.inputs) if tensor.name in was_wide]
         results = [tensor for tensor in present(node.outputs) if tensor.name in was_wide]
+        if op_of(node) is not None:
+            # A scale is often computed from lengths, which must not keep the whole op in fp32.
+            scale = named_arguments(node).get("attn_scale")
+            floats = [index for index in floats if node.inputs[index] is not scale]
         if not floats or node.op == "Cast":
             continue
         first, wanted, shrink = node.inputs[0], FP32, 1.0

@@ -67,7 +67,10 @@ def _gather(pooled, source, start, count, column, inside, GROUP: tl.constexpr, M
     for first in range(0, count, ROWS):
         lane = first + tl.arange(0, ROWS)
         row, present = start + lane, lane < count
-        index = tl.load(indices_ptr + row * index_stride, mask=present, other=-1).to(tl.int64)
+        if indices_ptr is None:
+            index = tl.where(present, row, -1)
+        else:
+            index = tl.load(indices_ptr + row * index_stride, mask=present, other=-1).to(tl.int64)
         known = (index >= 0) & (index < entries)
         row_ptr = table_ptr + (index * (stride * GROUP))[:, None] + column[None, :]
         rows = tl.load(row_ptr, mask=known[:, None] & inside[None, :], other=0).to(tl.float32)
@@ -160,11 +163,12 @@ def launch_bags(
     chunks: torch.Tensor,
     chunk_rows: int,
     table: torch.Tensor,
-    indices: torch.Tensor,
+    indices: torch.Tensor | None,
     offsets: torch.Tensor,
     mode: str,
     weights: torch.Tensor | None,
 ) -> None:
+    """Without `indices`, the bags divide the rows of the table itself."""
     if out.numel() == 0:
         return
     table, sequences = with_whole_rows(table), out.shape[0]
@@ -173,11 +177,12 @@ def launch_bags(
     width = row_bytes // aligned
     columns = min(1 << (width - 1).bit_length(), _COLUMNS)
     across = cdiv(width, columns)
-    overlap = launch_starts(starts, sequences, [(offsets, None, indices.shape[0])])
+    divided = table if indices is None else indices
+    overlap = launch_starts(starts, sequences, [(offsets, None, divided.shape[0])])
     tensors = (chunks, starts, table, indices, weights)
     numbers = (
         *(sequences, width, table.shape[0], byte_stride(table) // aligned),
-        *(indices.stride(0), 0 if weights is None else weights.stride(0)),
+        *(0 if vector is None else vector.stride(0) for vector in (indices, weights)),
     )
     rows, group = min(_STEP // columns, chunk_rows), aligned // table.itemsize
     constants = (mode, chunk_rows, rows, columns, group, overlap)

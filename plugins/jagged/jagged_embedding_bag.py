@@ -6,12 +6,12 @@ import torch
 from torch.nn.functional import embedding_bag
 
 from ..checks import FLOATS, INDICES, check_dtype, check_offsets, check_rank
-from ..op import Op, Spec, Tensors
+from ..op import Dim, Op, Spec, Tensors
 from .sequences import starts_scratch
 
 _MODES = ("sum", "mean", "max")
 # One program gathers at most this many rows of a bag.
-_CHUNK = 128
+CHUNK = 128
 
 
 def _check(
@@ -85,15 +85,19 @@ def _cpu(
     return [embedding_bag(*bags, mode=mode, per_sample_weights=weights)]
 
 
+def bags_scratch(rows: Dim, width: Dim, offsets: Spec) -> list[Spec]:
+    chunks = (rows + CHUNK - 1) // CHUNK
+    return [starts_scratch(offsets.shape[0]), Spec((chunks, width), torch.float32)]
+
+
 def _scratch(table: Spec, indices: Spec, offsets: Spec, *_: Any) -> list[Spec]:
-    chunks = (indices.shape[0] + _CHUNK - 1) // _CHUNK
-    return [starts_scratch(offsets.shape[0]), Spec((chunks, table.shape[1]), torch.float32)]
+    return bags_scratch(indices.shape[0], table.shape[1], offsets)
 
 
 def _launch(outputs: Tensors, scratch: Tensors, *arguments: Any) -> None:
     from .bag_kernel import launch_bags
 
-    launch_bags(outputs[0], scratch[0], scratch[1], _CHUNK, *arguments)
+    launch_bags(outputs[0], scratch[0], scratch[1], CHUNK, *arguments)
 
 
 JAGGED_EMBEDDING_BAG = Op(

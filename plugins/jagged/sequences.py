@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..checks import INDICES, check_dtype
 from ..op import Dim, Spec, dim_max
 
 # Each entry in the table of tiles has this many int32 fields.
@@ -66,6 +67,34 @@ def table_spec(rows: int, offsets: Spec) -> Spec:
 def check_rows(name: str, rows: Dim, limit: int = MAX_ROWS) -> None:
     if isinstance(rows, int) and rows > limit:
         raise ValueError(f"{name} has {rows} rows but the limit is {limit}; split the batch")
+
+
+def check_one_for_each_row(name: str, tensor: torch.Tensor, rows: Dim) -> None:
+    if tensor.dim() != 1 or surely(tensor.shape[0] != rows):
+        raise ValueError(f"{name} has shape {list(tensor.shape)} but must be [{rows}], one a row")
+
+
+def check_targets(num_targets: torch.Tensor | None, offsets: torch.Tensor) -> None:
+    if num_targets is None:
+        return
+    check_dtype("num_targets", num_targets, INDICES)
+    if num_targets.dim() != 1 or surely(num_targets.shape[0] != offsets.shape[0] - 1):
+        raise ValueError(
+            f"num_targets has shape {list(num_targets.shape)} but must be "
+            f"[{offsets.shape[0] - 1}], one for each sequence of seq_offsets"
+        )
+
+
+def check_target_values(num_targets: torch.Tensor | None, offsets: torch.Tensor) -> None:
+    if num_targets is None:
+        return
+    lengths, targets = offsets.diff().cpu(), num_targets.cpu()
+    if len(wrong := ((targets < 0) | (targets > lengths)).nonzero()):
+        at = int(wrong[0])
+        raise ValueError(
+            f"num_targets has {int(targets[at])} at index {at} but must be from 0 to that "
+            f"sequence's length, {int(lengths[at])}; the length includes the targets"
+        )
 
 
 class Side(NamedTuple):

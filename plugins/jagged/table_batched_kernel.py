@@ -9,7 +9,7 @@ could not be captured in a CUDA graph.
 """
 # pyright: reportArgumentType=false, reportCallIssue=false, reportIndexIssue=false
 # pyright: reportGeneralTypeIssues=false, reportInvalidTypeForm=false
-# pyright: reportAttributeAccessIssue=false, reportOptionalMemberAccess=false
+# pyright: reportAttributeAccessIssue=false, reportAssignmentType=false
 
 import math
 from collections.abc import Sequence

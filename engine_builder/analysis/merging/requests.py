@@ -184,6 +184,9 @@ class Requests(Follower):
                 continue
             plain_rows = tensor.name not in (*self.outer, *self._shifts, *self._offsets)
             is_shared = "table" in parameter.name or parameter.name == "alibi_slopes"
+            is_shared = is_shared or (parameter.name == "attn_scale" and not self.axes(tensor))
+            if parameter.name == "delta_q" and self.counts(tensor.shape[0] / self._count):
+                raise Stop("has a delta_q whose rows for each sequence may differ between requests")
             if self.axes(tensor) != ([] if is_shared else [0]) or not plain_rows:
                 raise Stop(f"has a {parameter.name} that does not go request by request")
         if any(self.axes(tensor) != [0] for tensor in node.outputs):

@@ -48,7 +48,7 @@ def define_hstu_mha() -> torch.library.Library:
 
     def attend(*values: Any) -> torch.Tensor:
         given = dict(zip(names, values, strict=False))
-        return HSTU_MHA.run([given[name] for name in HSTU_MHA.positions])[0]
+        return HSTU_MHA.run([given.get(name) for name in HSTU_MHA.positions])[0]
 
     library.impl("hstu_mha", attend, "CPU")
     library.impl("hstu_mha", lambda *values: torch.empty_like(values[4]), "Meta")

@@ -14,17 +14,27 @@ def _history(draw, size):
 
 
 def _table_batched_arguments(draw, size):
-    tables = [draw.floats(ENTRIES, WIDTH), quantize_table(draw.floats(ENTRIES + 2, WIDTH))]
+    # Each further type or width of table is a branch, and a second for every compile.
+    tables = [quantize_table(draw.floats(ENTRIES + extra, WIDTH)) for extra in (0, 2)]
     offsets = draw.offsets(2 * (2 + size % 3), size)
     return [tables, _history(draw, size)["ids"], offsets, "sum,mean", draw.floats(size), 8, None]
 
 
+def _rows(draw, size):
+    return [draw.floats(size, 2, 3), _history(draw, size)["offsets"]]
+
+
+def _broadcast_arguments(draw, size):
+    offsets = _history(draw, size)["offsets"]
+    return [draw.floats(len(offsets) - 1, 2, 3), offsets, size]
+
+
 class Pooling(nn.Module):
-    """Three features with the same ids, of which two share a table."""
+    """Three features with the same ids, of which two share a table. They then attend to the ids."""
 
     def __init__(self, draw):
         super().__init__()
-        self.table = draw.weight(ENTRIES, WIDTH)
+        self.table, self.width = draw.weight(ENTRIES, WIDTH), WIDTH
         self.register_buffer("packed", quantize_table(draw.floats(ENTRIES, 2 * WIDTH), 4))
 
     def forward(self, ids, offsets):
@@ -36,8 +46,11 @@ class Pooling(nn.Module):
             "sum,sum,mean",
             bits=4,
         )
-        largest = torch.ops.tensorrt_llm.jagged_embedding_bag(self.table, ids, offsets, "max")
-        return torch.cat([pooled, largest], 1)
+        items = self.table[ids]
+        query = torch.ops.tensorrt_llm.jagged_broadcast(pooled[:, -self.width :], offsets, rows)
+        scores = (query * items).mean(1, keepdim=True)
+        weights = torch.ops.tensorrt_llm.jagged_softmax(scores, offsets)
+        return torch.cat([pooled, torch.ops.tensorrt_llm.jagged_sum(weights * items, offsets)], 1)
 
 
 POOLING_CASES = {
@@ -46,6 +59,9 @@ POOLING_CASES = {
         "module": Pooling,
         "make_inputs": _history,
         "dynamic_axes": {"ids": {0: "rows"}, "offsets": {0: "boundaries"}},
-        "also_calls": ("jagged_embedding_bag",),
+        "also_calls": ("jagged_broadcast", "jagged_softmax", "jagged_sum"),
     },
+    "jagged_broadcast": {"make_arguments": _broadcast_arguments},
+    "jagged_softmax": {"make_arguments": _rows},
+    "jagged_sum": {"make_arguments": _rows},
 }

@@ -20,7 +20,7 @@ def offsets_from(lengths, dtype=torch.int32):
     return torch.tensor([0, *accumulate(lengths)], dtype=dtype)
 
 
-def hstu_mask(n, targets, window, context):
+def hstu_mask(n, targets, window, context, full=0):
     """The contract's four steps, one pair at a time."""
     ids = [max(i - context + 1, 0) if context else i for i in range(n)]
     top = n - context + 1 if context else n
@@ -29,7 +29,7 @@ def hstu_mask(n, targets, window, context):
         ids = [min(value, top) for value in ids]
 
     def allowed(i, j):
-        near = not window or ids[i] - ids[j] <= window
+        near = not window or ids[i] - ids[j] <= window or (full > 0 and ids[i] >= top - full)
         from_context = context > 0 and ids[i] == 0 and ids[j] < top
         return ((i == j or ids[i] > ids[j]) and near) or from_context
 
