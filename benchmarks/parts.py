@@ -19,6 +19,7 @@ from .ops.broadcast import broadcast_jobs
 from .ops.jagged import Bags, Joined, bags, moves
 from .ops.jagged_matmuls import Histories, Matmuls, bmm, bmm_backward, hstu
 from .ops.lanes import lane_jobs
+from .ops.recommenders import recommender_jobs
 from .ops.sparse import ALGORITHMS, matmuls, tiles
 from .server.load import build_served, under_load
 from .server.overhead import overhead
@@ -124,6 +125,7 @@ def jobs_by_part(tiny: bool) -> dict[str, list[Job]]:
         ],
         "variants": [Job(form.name, variants, (form, varied)) for form in FORMS],
         "jagged": [*jagged_jobs(tiny), hardware],
+        "recommenders": recommender_jobs(tiny),
         "broadcast": broadcast_jobs(tiny),
         "lanes": lane_jobs(tiny),
         **sparse_parts(tiny),

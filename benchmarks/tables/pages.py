@@ -9,6 +9,7 @@ from .cells import Lines, Parts, error_of
 from .contests import CONTEST_TABLES
 from .models import MODEL_TABLES
 from .ops import OP_TABLES
+from .recommenders import RECOMMENDER_TABLES
 from .server import SERVER_TABLES
 
 _BLOCK = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
@@ -51,6 +52,7 @@ TABLES = {
     **CONTEST_TABLES,
     **MODEL_TABLES,
     **OP_TABLES,
+    **RECOMMENDER_TABLES,
     **SERVER_TABLES,
     "machines": _machines,
     "problems": _problems,
