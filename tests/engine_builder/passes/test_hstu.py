@@ -85,9 +85,12 @@ def assert_fused_engine_agrees(name, folder, device):
         inputs = drawn([12, 0, 17, 1, 9], [3, 0, 2, 1, 9])
         x, *counts = map(torch.from_numpy, inputs.values())
         exact, own = model(x.double(), *counts), model(x, *counts)
+        # A GPU sums in another order, which the build's check allows for.
+        (error,) = config.check.errors.values()
+        allowed = 10 * (own - exact).norm() if device == "cpu" else error.allowed * exact.norm()
         for _ in range(4):
             (found,) = engine.run({info.name: inputs[info.name] for info in config.inputs}).values()
-            assert (torch.from_numpy(found) - exact).norm() <= 10 * (own - exact).norm()
+            assert (torch.from_numpy(found) - exact).norm() <= allowed
 
 
 @pytest.mark.parametrize("name", FUSED)
