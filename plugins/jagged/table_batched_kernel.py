@@ -27,8 +27,6 @@ from .quantized_rows import BYTES
 _WARPS = 4
 _TILE = tl.constexpr(1024)
 _NARROWEST, _WIDEST = 16, 256
-# Left to itself, ptxas saves registers by waiting for some rows before it asks for the rest.
-_REGISTERS = 64
 # A thread has this many rows in flight.
 _UNROLL = tl.constexpr(4)
 # A bag of more rows than this is long.
@@ -261,6 +259,16 @@ def _kind(table: torch.Tensor, width: int, bits: int) -> tuple[int, int, int]:
     return value_bits, columns, alignment([table], *sizes)
 
 
+def _registers(kinds: Sequence[tuple[int, int, int]], weighted: bool) -> int | None:
+    """Left to itself, ptxas saves registers by waiting for some rows before it asks for the rest.
+
+    With these, sm_90 spills nothing. Narrow loads need many more.
+    """
+    if any(aligned < min(bits, 16) for bits, _, aligned in kinds):
+        return None
+    return 64 + 16 * any(bits == 32 for bits, *_ in kinds) + 8 * weighted
+
+
 def launch_table_batched(
     out: torch.Tensor,
     starts: torch.Tensor,
@@ -297,5 +305,5 @@ def launch_table_batched(
         (branches, _TYPES[floats], group, overlap),
         num_warps=_WARPS,
         launch_pdl=overlap,
-        maxnreg=_REGISTERS,
+        maxnreg=_registers(branches, weights is not None),
     )
