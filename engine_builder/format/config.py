@@ -6,7 +6,8 @@ from typing import Literal
 
 from .tasks import TASKS, TaskName
 
-FORMAT_VERSION = 1
+# Format 2 has rules and op arguments that a reader of format 1 would pass over in silence.
+FORMAT_VERSION = 2
 # The reason of a `LongCheck` that nothing cut short.
 AT_LIMIT = "the limit"
 

@@ -90,9 +90,9 @@ def read_config(folder: Path) -> EngineConfig:
         ) from None
     except (ValueError, KeyError, TypeError, RecursionError):
         raise EngineError(f"{str(path)!r} is not an engine's config; build it again") from None
-    if version != FORMAT_VERSION:
+    if version not in range(1, FORMAT_VERSION + 1):
         raise EngineError(
-            f"{str(folder)!r} has format {version!r} but this release reads format "
+            f"{str(folder)!r} has format {version!r} but this release reads formats 1 to "
             f"{FORMAT_VERSION}; upgrade Serrate or build the engine again"
         )
     try:

@@ -31,7 +31,7 @@ def test_command_reports_what_it_did(tmp_path, capsys):
     assert "PyTorch's own" in report
     assert "fusing attention" in progress
     config = json.loads((target / "config.json").read_text())
-    assert config["format_version"] == 1
+    assert config["format_version"] == 2
     assert config["plugins"] == {"jagged_attention": 2}
     assert config["precision"] == "fp32"
     assert [entry["name"] for entry in config["inputs"]] == ["input_ids", "attention_mask"]

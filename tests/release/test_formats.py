@@ -7,12 +7,12 @@ import pytest
 from support.graphs.small import unmasked_error
 
 from serrate.engine_builder import InputError, load_engine
-from serrate.engine_builder.config import EngineConfig
 
 FORMATS = Path(__file__).parent / "formats"
+RELEASED = [1]
 
 
-@pytest.mark.parametrize("version", range(1, EngineConfig.format_version + 1))
+@pytest.mark.parametrize("version", RELEASED)
 def test_an_engine_of_each_format_gives_hugging_faces_answer(version):
     batch = dict(np.load(FORMATS / "answer.npz"))
     expected = batch.pop("expected")
