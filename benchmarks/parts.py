@@ -7,6 +7,7 @@ from .generation.jobs import generation_parts
 from .harness.ceilings import ceilings
 from .harness.job import Job
 from .models.cpu import cpu
+from .models.dlrm import Clicks, dlrm_build, dlrm_compiled, dlrm_engine, dlrm_reference
 from .models.encoders import WORKLOADS, Workload
 from .models.engines import Build, build_from_stock, export_stock, memory, run_engine
 from .models.packed_baseline import packed_baseline
@@ -20,6 +21,7 @@ from .ops.broadcast import broadcast_jobs
 from .ops.jagged import Bags, Joined, bags, moves
 from .ops.jagged_matmuls import Histories, Matmuls, bmm, bmm_backward, hstu
 from .ops.lanes import lane_jobs
+from .ops.recommenders import recommender_jobs
 from .ops.sparse import ALGORITHMS, matmuls, tiles
 from .server.load import build_served, under_load
 from .server.overhead import overhead
@@ -112,6 +114,7 @@ def jobs_by_part(tiny: bool) -> dict[str, list[Job]]:
         ],
         **embedder_parts(tiny),
         "ranker": ranker_jobs(tiny),
+        "dlrm": dlrm_jobs(tiny),
         "tensorrt": [
             *_timed(on_tensorrt),
             *_timed(in_fp16),
@@ -126,6 +129,7 @@ def jobs_by_part(tiny: bool) -> dict[str, list[Job]]:
         ],
         "variants": [Job(form.name, variants, (form, varied)) for form in FORMS],
         "jagged": [*jagged_jobs(tiny), hardware],
+        "recommenders": recommender_jobs(tiny),
         "broadcast": broadcast_jobs(tiny),
         "lanes": lane_jobs(tiny),
         **sparse_parts(tiny),
@@ -212,6 +216,16 @@ def ranker_jobs(tiny: bool) -> list[Job]:
         Job("ranker compile", ranker_compiled, work),
         Job("ranker reference", ranker_reference, work),
         Job("ranker run", ranker_engine, work),
+    ]
+
+
+def dlrm_jobs(tiny: bool) -> list[Job]:
+    work = (Clicks(6, 2, 50, 8, 4) if tiny else Clicks(4096, 26, 100_000, 128, 20),)
+    return [
+        Job("dlrm build", dlrm_build, work),
+        Job("dlrm compile", dlrm_compiled, work),
+        Job("dlrm reference", dlrm_reference, work),
+        Job("dlrm run", dlrm_engine, work),
     ]
 
 

@@ -3,6 +3,7 @@
 Each stage returns what it found. None changes a config that it was given.
 """
 
+import gc
 import logging
 from contextlib import ExitStack
 from dataclasses import fields, replace
@@ -32,6 +33,7 @@ from .options import BuildOptions
 from .passes.precision import own_precision
 from .passes.rewrite import rewrite_source, set_precision
 from .passes.sparsity import pack_sparse_weights, prune_weights
+from .passes.tables import quantize_tables
 from .plan_file import StagedPlan, compile_plan, refuse_plugins, staged_plan
 from .sources.names import default_target, refuse_wrong_path
 from .sources.source import Source, read_model
@@ -71,6 +73,7 @@ def build_engine(
             draft, text = _write_graph(source, backends[0], staging), source.text
             # Its weights make room for the engine's.
             del source
+            gc.collect()
             config = compile_fastest(backends, draft)
             if text is not None:
                 config = _add_tokenizer(text, config, staging, chosen)
@@ -104,6 +107,10 @@ def _write_graph(source: Source, backend: Backend, staging: Path) -> Draft:
     if options.sparsity == "prune":
         logger.info("pruning weights to 2:4")
         unpruned, pruning = copy_graph(source.graph), prune_weights(source.graph)
+    if options.table_quantization != "none":
+        logger.info("quantizing tables to %s", options.table_quantization)
+        unpruned = copy_graph(source.graph) if unpruned is None else unpruned
+        pruning += quantize_tables(source.graph, options.table_quantization)
     alone = backend is WHOLE_PLAN
     rewritten = rewrite_source(source.graph, options, alone, source.text is not None)
     if alone:

@@ -10,6 +10,7 @@ from .contests import CONTEST_TABLES
 from .generation import GENERATION_TABLES
 from .models import MODEL_TABLES
 from .ops import OP_TABLES
+from .recommenders import RECOMMENDER_TABLES
 from .server import SERVER_TABLES
 
 _BLOCK = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
@@ -53,6 +54,7 @@ TABLES = {
     **GENERATION_TABLES,
     **MODEL_TABLES,
     **OP_TABLES,
+    **RECOMMENDER_TABLES,
     **SERVER_TABLES,
     "machines": _machines,
     "problems": _problems,

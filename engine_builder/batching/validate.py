@@ -47,6 +47,8 @@ class InputRules:
                         raise _wrong_shape(name, shape, wanted)
                 elif dim not in sizes:
                     sizes[dim] = size
+                    if dim in layout.keyed and dim in layout.sequences:
+                        self._check_features(name, dim, size)
                     self._check_range(name, shape, dim, size)
                 elif sizes[dim] != size:
                     first = next(other for other in inputs if dim in layout.shapes[other])
@@ -71,6 +73,15 @@ class InputRules:
     def check_values(self, inputs: Arrays, sizes: Sizes) -> None:
         for check in self._early:
             check(inputs, sizes)
+
+    def _check_features(self, name: str, dim: str, size: int) -> None:
+        features, extra = self.layout.features(dim), self.layout.sequences[dim]
+        if (size - extra) % features:
+            raise InputError(
+                f"{name!r} has {size} entries but needs {features} for each user"
+                f"{' and one more' * extra}, as the model has {features} features; give every "
+                "feature a bag for every user, even an empty one"
+            )
 
     def _check_range(self, name: str, shape: Sequence[int], dim: str, size: int) -> None:
         span = self.layout.limits.dims[dim]
@@ -117,14 +128,22 @@ class ValueCheck:
             case "index":
                 if len(self._bounds) > 1 or not _all_below(values, size_of(self._bounds[0], sizes)):
                     self._index(values, [size_of(bound, sizes) for bound in self._bounds])
+            case "feature_index":
+                tables = np.array([size_of(bound, sizes) for bound in self._bounds])
+                self._feature_index(values, tables, arrays[rule.within])
             case "mask":
                 if values.dtype.kind != "b" and not _all_below(values, 2):
                     self._refuse(values, (values != 0) & (values != 1), "a mask holds only 0 and 1")
+            case "right_padded" if rule.padding is not None:
+                why = f"this engine takes the padding id {rule.padding} only at a row's end"
+                real = values != rule.padding
+                early = np.arange(values.shape[1]) < real.sum(1, keepdims=True)
+                self._refuse(values, early & ~real, f"{why}; pad on the right")
             case "right_padded":
                 why = "this engine takes only rows of ones and then zeros; pad on the right"
                 ones = np.arange(values.shape[1]) < (values == 1).sum(1, keepdims=True)
                 self._refuse(values, values != ones, why)
-            case "offsets":
+            case "offsets" | "starts":
                 rows = size_of(self._bounds[0], sizes) if self._bounds else 2**63
                 self._offsets(values.reshape(-1), rows)
             case "lengths":
@@ -138,6 +157,16 @@ class ValueCheck:
             case "divisor":
                 if values.any():
                     raise InputError(f"{rule.reader} divides an integer by zero")
+        if rule.longest is not None:
+            rows = size_of(self._bounds[0], sizes)
+            self._longest(values if rule.kind == "lengths" else np.diff(values, append=rows))
+
+    def _longest(self, lengths: np.ndarray) -> None:
+        if (found := lengths.item(at := lengths.argmax())) > self._rule.longest:
+            raise InputError(
+                f"sequence {at} of {self._name} has {found} rows but this engine takes at most "
+                f"{self._rule.longest} in one; the model's positions end there, so shorten it"
+            )
 
     def _index(self, values: np.ndarray, bounds: list[int]) -> None:
         ends = np.array(bounds if len(bounds) > 1 else bounds[0])
@@ -146,6 +175,27 @@ class ValueCheck:
             why = f"it indexes a table, so it must be from {starts} to {ends - 1}"
             remedy = "" if self._rule.reader else "; check that the ids were made for this model"
             self._refuse(values, (values < starts) | (values >= ends), why + remedy)
+
+    def _feature_index(self, ids: np.ndarray, tables: np.ndarray, divider: np.ndarray) -> None:
+        """`divider` holds offsets or lengths. Its own rule comes first, so it is valid here."""
+        count, has_end = divmod(len(divider), len(tables))
+        if _all_below(ids, int(tables.min())) or not count:
+            return
+        if has_end:
+            counts = np.diff(divider.astype(np.int64)[::count])
+        else:
+            counts = divider.reshape(len(tables), count).sum(1, np.int64)
+        ends, filled = counts.cumsum(), counts > 0
+        used = ids[: ends[-1]]
+        highest = np.maximum.reduceat(used, (ends - counts)[filled])
+        if used.min(initial=0) >= 0 and (highest < tables[filled]).all():
+            return
+        wrong = (used < 0) | (used >= tables.repeat(counts))
+        feature = ends.searchsorted(wrong.argmax(), "right")
+        why = f"it indexes the table of feature {feature}, so it must be from 0 to "
+        self._refuse(
+            used, wrong, f"{why}{tables[feature] - 1}; order the ids by feature, then by user"
+        )
 
     def _offsets(self, offsets: np.ndarray, rows: int) -> None:
         name, start, end = self._name, offsets.item(0), offsets.item(-1)
@@ -160,7 +210,7 @@ class ValueCheck:
         if end > rows:
             raise InputError(f"{name} ends at {end} but there are only {rows} rows")
         # Offsets that the model computes may leave rows spare.
-        if end < rows and not self._rule.reader:
+        if end < rows and not self._rule.reader and self._rule.kind == "offsets":
             raise InputError(f"{name} ends at {end} but must end at the number of rows, {rows}")
 
     def _lengths(self, lengths: np.ndarray, rows: int) -> None:

@@ -12,6 +12,7 @@ from ..errors import BuildError
 from ..format.config import ValueRule
 from ..graph.ir import Graph
 from ..options import TEXT_OPTIONS, BuildOptions, flag_of
+from .bags.replace import replace_bags
 from .dimensions import split_dimensions
 from .generation.files import GenerationFiles
 from .generation.read import generates, read_generator
@@ -38,7 +39,7 @@ class Source:
     module: SavedModule | None = None
     text: "TextModel | None" = None
     generation: GenerationFiles | None = None
-    # The file's own graph, where `graph` spells out ONNX Runtime's operators.
+    # The file's own graph, where `graph` spells out ONNX Runtime's operators or replaces loops.
     written: Graph | None = None
     rules: Sequence[ValueRule] = ()
     # For the report: where the graph is not as the file has it.
@@ -65,17 +66,23 @@ def read_model(model: str | PathLike[str], options: BuildOptions, scratch: Path)
     if not is_torch_file(path):
         return _read_onnx(path, options)
     module = SavedModule(path, options)
-    return Source(source_from_module(module, options), options, module=module)
+    graph, _, notes = replace_bags(source_from_module(module, options), has_samples=True)
+    return Source(graph, options, module=module, notes=notes)
 
 
 def _read_onnx(path: Path, options: BuildOptions) -> Source:
     notes = split_dimensions(graph := read_source(path), options)
-    return _spelled_out(Source(graph, options, onnx_file=path, notes=notes))
+    written = None
+    if not options.no_fusion:
+        graph, written, found = replace_bags(graph, options.samples is not None)
+        notes += found
+    return _spelled_out(Source(graph, options, onnx_file=path, written=written, notes=notes))
 
 
 def _spelled_out(source: Source) -> Source:
     graph, options = source.graph, source.options
     if (spelled := spell_out(graph, any_mask=options.keep_padding or options.no_fusion)) is None:
         return source
+    written = graph if source.written is None else source.written
     notes = [*source.notes, *spelled.notes]
-    return replace(source, graph=spelled.graph, written=graph, rules=spelled.rules, notes=notes)
+    return replace(source, graph=spelled.graph, written=written, rules=spelled.rules, notes=notes)

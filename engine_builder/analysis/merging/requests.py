@@ -6,13 +6,14 @@ gives alone, joined along that axis.
 
 import sympy
 
+from ...format.config import ValueRule
 from ...format.dims import Dim, adds_up, from_values, plain, symbol
 from ...format.layout import BatchLayout
 from ...format.markers import RUNTIME_DOMAIN, TOKENS
 from ...graph.ir import Graph, Node, Tensor
 from ...graph.plugin_nodes import named_arguments, op_of
-from ...graph.walk import COMPARISONS, present, producer
-from ..jagged import summed_lengths
+from ...graph.walk import COMPARISONS, origin, present, producer
+from ..jagged import closed_starts, divider_behind, features_of, summed_lengths
 from .bounds import Bounds
 from .follow import Column, Follower, Stop, counts_from_zero, is_reshape
 from .operators import BROADCASTING, MOVES, works_along
@@ -32,10 +33,17 @@ class Requests(Follower):
         self._count = symbol(count)
         ends = {rule.tensor: symbol(str(rule.sizes[0])) for rule in layout.dividers}
         # For offsets, where they end. For a vector of lengths, what they add up to.
-        self._offsets = {name: ends[name] for name in layout.offsets}
-        self._totals = {name: end for name, end in ends.items() if name not in layout.offsets}
+        whole = [rule for rule in layout.dividers if rule.features == 1]
+        self._offsets = {r.tensor: ends[r.tensor] for r in whole if r.kind == "offsets"}
+        self._totals = {r.tensor: ends[r.tensor] for r in whole if r.kind == "lengths"}
+        self._keyed = {rule.tensor: rule for rule in layout.keyed.values()}
+        for name, dim in layout.first_axes.items():
+            if (rule := layout.keyed.get(str(dim))) is not None:
+                # The features lie before the requests, as if a reshape had folded them in.
+                self.outer[name] = _by_feature(rule) if dim in layout.rows else rule.features
+        self._starts = {name: ends[name] for name in layout.starts}
         # An index that is higher in a merged run, by this size summed over the earlier requests.
-        self._shifts: dict[str, Dim] = {}
+        self._shifts: dict[str, Dim] = dict(self._starts)
         # Those of them that are a sequence's start or end.
         self._ends: set[str] = set()
         # A [sequences, rows] tensor, with its truth where the two are of different requests.
@@ -49,8 +57,13 @@ class Requests(Follower):
             raise Stop("counts from the start of the batch", mixes=tensor.name not in self.stops)
 
     def inputs(self, node: Node) -> list[tuple[int, Tensor]]:
+        if self._keyed_rule(node) is not None:
+            offsets = named_arguments(node)["offsets"]
+            return [pair for pair in super().inputs(node) if pair[1] is not offsets]
         # The steps from lengths to offsets count as one.
         lengths = summed_lengths(node.outputs[0])
+        if self._closes_starts(node) is not None:
+            return [(0, node.inputs[0])]
         return super().inputs(node) if lengths is None else [(0, lengths)]
 
     def size_inputs(self, node: Node) -> set[int]:
@@ -65,6 +78,8 @@ class Requests(Follower):
         result, tensors = node.outputs[0], [tensor for _, tensor in operands]
         if (node.domain, node.op) == (RUNTIME_DOMAIN, "Spans"):
             self._offsets[result.name] = TOKENS
+        elif features_of(node) > 1:
+            self._by_features(node)
         elif (op := op_of(node)) and (op.offsets or op.output_offsets):
             self._jagged(node)
         elif not any(map(self.axes, present(node.outputs))):
@@ -173,16 +188,41 @@ class Requests(Follower):
             end = arguments[name] and self._offsets.get(arguments[name].name)
             if arguments[name] and (end is None or sympy.expand(end - values.shape[0]) != 0):
                 raise Stop(f"has {name} that are not known to end at its last row")
+        if any(map(self.axes, arguments.get("tables", ()))):
+            raise Stop("has a table that depends on the requests")
         for parameter in op.parameters:
             tensor = arguments[parameter.name]
             if parameter.kind != "tensor" or tensor is None or parameter.name in divided:
                 continue
             plain_rows = tensor.name not in (*self.outer, *self._shifts, *self._offsets)
             is_shared = "table" in parameter.name or parameter.name == "alibi_slopes"
+            is_shared = is_shared or (parameter.name == "attn_scale" and not self.axes(tensor))
+            if parameter.name == "delta_q" and self.counts(tensor.shape[0] / self._count):
+                raise Stop("has a delta_q whose rows for each sequence may differ between requests")
             if self.axes(tensor) != ([] if is_shared else [0]) or not plain_rows:
                 raise Stop(f"has a {parameter.name} that does not go request by request")
         if any(self.axes(tensor) != [0] for tensor in node.outputs):
             raise Stop("has a size that depends on the whole batch", mixes=True)
+
+    def _keyed_rule(self, node: Node) -> ValueRule | None:
+        """That of the keyed input which gives the node's offsets, with as many features."""
+        if (features := features_of(node)) == 1:
+            return None
+        if (divider := divider_behind(named_arguments(node)["offsets"])) is None:
+            return None
+        rule = self._keyed.get(divider[0].name)
+        return rule if rule and (rule.kind, rule.features) == (divider[1], features) else None
+
+    def _by_features(self, node: Node) -> None:
+        """Requests that are joined within each feature get their own rows of the result."""
+        if (rule := self._keyed_rule(node)) is None:
+            raise Stop("has offsets that are not those of an input that goes feature by feature")
+        arguments = named_arguments(node)
+        for name in ("indices", "per_sample_weights"):
+            if (rows := arguments[name]) and self.outer.get(rows.name) != _by_feature(rule):
+                raise Stop(f"has {name} that do not go feature by feature")
+        if any(map(self.axes, arguments["tables"])):
+            raise Stop("has a table that depends on the requests")
 
     def _makes_offsets(self, node: Node) -> bool:
         """Whether the node gives offsets, or the starts or ends of sequences."""
@@ -211,11 +251,19 @@ class Requests(Follower):
         values = [self.bounds.value(tensor) for tensor in node.inputs]
         if (lengths := summed_lengths(node.outputs[0])) is not None:
             return self._totals.get(lengths.name)
+        if (end := self._closes_starts(node)) is not None:
+            return end
         if node.op == "Range" and values[0] == 0 and values[2] is not None:
             return self._count * values[2]
         if is_reshape(node) or node.op == "Cast":
             return ends[0]
         return _combined(node.op, ends, values)
+
+    def _closes_starts(self, node: Node) -> Dim | None:
+        """The number of rows, if the node puts that after an input of starts."""
+        starts, end = closed_starts(node.outputs[0]) or (None, None)
+        is_input = starts is not None and self._starts.get(origin(starts, ["Cast"]).name) == end
+        return end if is_input else None
 
     def _add_up(self, node: Node) -> None:
         """Records what a vector of lengths adds up to, where that follows from its inputs."""
@@ -225,7 +273,10 @@ class Requests(Follower):
         totals = [self._totals.get(tensor.name) for tensor in node.inputs]
         values = [self.bounds.value(tensor) for tensor in node.inputs]
         cuts = [producer(tensor, "Slice") for tensor in node.inputs]
-        if is_reshape(node) or node.op == "Cast":
+        fill = node.attrs.get("value") if node.op == "ConstantOfShape" else None
+        if isinstance(each := self.bounds.value(fill or result), int):
+            total = each * self._count
+        elif is_reshape(node) or node.op == "Cast":
             total = totals[0]
         elif node.op == "Sub" and self._ends.issuperset(t.name for t in node.inputs):
             starts = [cut and self.bounds.value(cut.inputs[1]) for cut in cuts]
@@ -271,6 +322,11 @@ class Requests(Follower):
         else:
             return False
         return True
+
+
+def _by_feature(rule: ValueRule) -> Dim:
+    """Stands for what lies before the requests in keyed rows. No reshape can take it apart."""
+    return symbol(f"features of {rule.sizes[0]}")
 
 
 def _combined(op: str, ends: list[Dim | None], values: list[Dim | None]) -> Dim | None:

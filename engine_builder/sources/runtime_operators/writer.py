@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from ....plugins.op import NAMESPACE
+from ...format.dims import Dim
 from ...format.dtypes import FP32, INT64, NARROW
 from ...graph.conversions import onnx_from_numpy
 from ...graph.edit import Editor
@@ -32,8 +34,29 @@ class Writer:
         self.inference.annotate(result.inputs[0])
         return result
 
+    def plugin(self, op: str, *inputs: Tensor | None, **attributes: Any) -> Tensor:
+        """One of our own ops, with one result."""
+        result = self.editor.variable(FP32, None)
+        self.inference.annotate(self.editor.node(op, inputs, [result], NAMESPACE, **attributes))
+        return result
+
+    def split(self, tensor: Tensor, sizes: Sequence[int], axis: int) -> list[Tensor]:
+        parts = [self.editor.variable(tensor.dtype, None) for _ in sizes]
+        if self.editor.graph.opset < 13:
+            node = self.editor.node("Split", [tensor], parts, axis=axis, split=list(sizes))
+        else:
+            node = self.editor.node("Split", [tensor, self.whole(sizes)], parts, axis=axis)
+        self.inference.annotate(node)
+        return parts
+
     def whole(self, values: int | Sequence[int]) -> Tensor:
         return self.editor.constant(values, INT64)
+
+    def size(self, dim: Dim) -> Tensor:
+        """A scalar that is computed from the inputs' shapes."""
+        size = self.editor.size(dim)
+        self.inference.set_elements(size, [dim])
+        return size
 
     def cast(self, tensor: Tensor, dtype: np.dtype) -> Tensor:
         return tensor if tensor.dtype == dtype else self("Cast", tensor, to=onnx_from_numpy(dtype))
