@@ -15,13 +15,13 @@ import torch
 
 from ....plugins.attention.hstu_mha import HSTU_MHA
 from ...format.dims import Dim, is_static
-from ...format.dtypes import BOOL, is_float
+from ...format.dtypes import BOOL, INT64, is_float
 from ...graph.conversions import TORCH_FROM_NUMPY
 from ...graph.edit import Editor, redirect, tidy
 from ...graph.ir import Graph, Node, Tensor
 from ...graph.plugin_nodes import named_arguments, plugin_calls
 from ...graph.shape_inference import Inference
-from ...graph.walk import Declined, producer, scalar_of
+from ...graph.walk import OPEN_END, Declined, producer, scalar_of
 from ...sources.runtime_operators.writer import Writer
 from ..reshapes import Step, keeps_order, layout_chain, step_of
 from .hstu_mask import Axes, Rule, rule_of
@@ -108,7 +108,7 @@ class _Fuser:
         v = write("Mul", v, kept) if rule.contextual_seq_len else v
         found = write.plugin(
             HSTU_MHA.name,
-            *(q, k, v, offsets, *filter(None, [rule.num_targets])),
+            *(q, k, v, offsets, *self._targets(rule, offsets)),
             max_seq_len=size,
             alpha=alpha,
             max_attn_len=rule.max_attn_len,
@@ -116,6 +116,20 @@ class _Fuser:
         )
         factor = 1 if math.isclose(scale * size, 1, rel_tol=2e-7) else scale * size
         return write("Mul", write.times(found, factor), kept)
+
+    def _targets(self, rule: Rule, offsets: Tensor) -> list[Tensor]:
+        """The mask takes any number of targets, but the op only as many as there are rows."""
+        if rule.num_targets is None:
+            return []
+        write, key = self._write, (offsets.name, rule.num_targets.name, rule.contextual_seq_len)
+        if key not in self._kept:
+            cuts = ([1], [OPEN_END]), ([0], [-1])
+            ends, starts = (write("Slice", offsets, *map(write.whole, cut)) for cut in cuts)
+            lengths = write.cast(write("Sub", ends, starts), INT64)
+            targets = write("Min", write.cast(rule.num_targets, INT64), lengths)
+            # Fewer than none would show in a sequence that ends within its context.
+            self._kept[key] = targets if rule.contextual_seq_len > 1 else write("Max", targets, 0)
+        return [self._kept[key]]
 
     def _first_rows(self, like: Tensor, offsets: Tensor, size: int) -> Tensor:
         """`[rows, 1, 1]`: 1 in the first `size` rows of each sequence, and else 0."""

@@ -76,11 +76,15 @@ def rule_of(graph: Graph, masks: Sequence[Tensor], axes: Axes, offsets: Tensor, 
     last = np.broadcast_to(_Point(full, slice(-1, None), slice(None)).value(mask)[0], (1, size))
     window = 0 if last[0, 0] else max(int(last.astype(bool).sum()) - 1, 0)
     ours, positions = _formula(size, window, context), np.arange(size, dtype=np.int32)
+    diagonal = ("Equal", positions[:, None], positions[None])
     for start in range(0, size, step := max(1, _BLOCK // size)):
         rows = slice(start, start + step)
         # With no targets, a pair exists only in a history that holds both.
         least = np.maximum(positions[rows, None], positions) + 1
         _compare(mask, ours, least * np.int32(reader.targets is None), rows)
+        if reader.targets is not None:
+            # More targets than rows make a history negative. The op then gets one of 0.
+            _compare(mask, diagonal, np.zeros_like(least), rows, direction=-1)
     return Rule(reader.targets, window, context)
 
 
@@ -100,9 +104,12 @@ def _number(value: int) -> np.ndarray:
     return np.full((1, 1), value, np.int32)
 
 
-def _compare(mask: Formula, ours: Formula, history: np.ndarray, rows: slice) -> None:
+def _compare(
+    mask: Formula, ours: Formula, history: np.ndarray, rows: slice, direction: int = 1
+) -> None:
+    """At `history` and at every longer one, or with a `direction` of -1 every shorter one."""
     for _ in range(_MOST_POINTS):
-        point = _Point(history, rows, slice(None))
+        point = _Point(history, rows, slice(None), direction)
         if (wrong := point.value(mask)[0] != point.value(ours)[0]).any():
             at = np.unravel_index(np.broadcast_to(wrong, history.shape).argmax(), history.shape)
             raise Declined(
@@ -111,15 +118,17 @@ def _compare(mask: Formula, ours: Formula, history: np.ndarray, rows: slice) -> 
             )
         if (point.holds == _NEVER).all():
             return
-        history = history + point.holds * (point.holds < _NEVER)
+        history = history + direction * point.holds * (point.holds < _NEVER)
     raise Declined("its mask changes too often with a sequence's length")
 
 
 class _Point:
     """Formulas at one history for each element."""
 
-    def __init__(self, history: np.ndarray, rows: slice, columns: slice) -> None:
-        self._history, self._block = history, (rows, columns)
+    def __init__(
+        self, history: np.ndarray, rows: slice, columns: slice, direction: int = 1
+    ) -> None:
+        self._history, self._block, self._direction = history, (rows, columns), direction
         # For how many more steps of the history all that was evaluated stays linear.
         self.holds = _number(_NEVER)
         self._known: dict[int, tuple[Any, Any]] = {}
@@ -135,7 +144,8 @@ class _Point:
             cuts = zip(self._block, formula.shape, strict=True)
             return formula[*(cut if n > 1 else slice(None) for cut, n in cuts)].astype(np.int32), 0
         if isinstance(formula, _Linear):
-            return formula.lengths * self._history + formula.constant, np.int32(formula.lengths)
+            slope = np.int32(formula.lengths * self._direction)
+            return formula.lengths * self._history + formula.constant, slope
         op, operands = formula[0], [*map(self.value, formula[1:])]
         if op in ("Mul", "And"):
             # Their operands are 0 or 1, or constants, so they have no slope.

@@ -82,7 +82,9 @@ def assert_fused_engine_agrees(name, folder, device):
         assert "jagged_to_padded_dense" not in config.plugins
         assert config.check.batchable and config.rows_are_independent, config.notes
         # Padding cuts the longest sequence, and the engine must as well.
-        inputs = drawn([12, 0, 17, 1, 9], [3, 0, 2, 1, 9])
+        # The mask also takes more targets than rows and, with no context, fewer than none.
+        least = -2 if name == "targets" else 0
+        inputs = drawn([12, 0, 17, 1, 9, 4, 5], [3, 0, 2, 1, 9, 7, least])
         x, *counts = map(torch.from_numpy, inputs.values())
         exact, own = model(x.double(), *counts), model(x, *counts)
         # A GPU sums in another order, which the build's check allows for.
@@ -109,12 +111,18 @@ def differs_once(lengths, targets):
     return hstu_mask()(lengths, targets) & ~(pair & (lengths - targets == 1000)[:, None, None])
 
 
+def differs_below_zero(lengths, targets):
+    pair = (torch.arange(N)[:, None] == 7) & (torch.arange(N) == 2)
+    return hstu_mask()(lengths, targets) | (pair & (lengths - targets == -300)[:, None, None])
+
+
 def reads_length(lengths, targets):
     return hstu_mask()(lengths, targets) & (torch.arange(N) < lengths[:, None, None] - 1)
 
 
 DECLINED = {
     "query 7 and key 2, with a history of 1000": Padded(differs_once),
+    "query 7 and key 2, with a history of -300": Padded(differs_below_zero),
     "reads a sequence's length other than less its targets": Padded(reads_length),
     "its mask is not hstu_mha's for query 0 and key 0": Padded(
         lambda *_: torch.ones(1, N, N).tril(-1)
