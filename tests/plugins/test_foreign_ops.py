@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from support.models.jagged import export, offsets_of
+from support.oracles.hstu import hstu_mask
 from torch import nn
 
 from serrate.engine_builder import BuildError, build_engine, load_engine
@@ -117,6 +118,31 @@ def test_metas_attention_becomes_ours(kind, tmp_path):
     expected = torch.cat([nn.functional.silu(x @ x.T).tril() @ (x + 1) / 8 for x in parts])
     (found,) = engine.run(inputs).values()
     torch.testing.assert_close(torch.from_numpy(found)[:, 0], expected)
+
+
+class Scaled(nn.Module):
+    def forward(self, values, lengths):
+        x, offsets = values[:, None], torch.ops.tensorrt_llm.lengths_to_offsets(lengths)
+        scale = values[:, 0].sigmoid()
+        # A window of 1, which the last 3 rows do not have, and 2 rows of context.
+        return torch.ops.hstu.hstu_mha(
+            8, 0.5, x, 2 * x, x + 1, offsets, True, None, scale,
+            1, 3, 2, None, None, None, False, False,
+        )  # fmt: skip
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_metas_scale_and_full_rows_reach_ours(kind, tmp_path):
+    define_hstu_mha()
+    engine, inputs = engine_of(Scaled().eval(), kind, tmp_path), drawn([9, 0, 3])
+    expected = [
+        (nn.functional.silu(x @ x.T) * hstu_mask(len(x), None, 1, 2, full=3))
+        @ (x + 1)
+        * x[:, :1].sigmoid()
+        for x in torch.from_numpy(inputs["values"]).split([9, 0, 3])
+    ]
+    (found,) = engine.run(inputs).values()
+    torch.testing.assert_close(torch.from_numpy(found)[:, 0], torch.cat(expected))
 
 
 def test_attention_that_ours_lacks_is_refused(tmp_path):
