@@ -15,7 +15,7 @@ from ...plugins.op import Op
 from ..format.dims import Dim, is_known, is_static, shape_at
 from ..format.layout import BatchLayout
 from ..graph.conversions import TORCH_FROM_NUMPY
-from ..graph.edit import copy_graph
+from ..graph.edit import copy_with_dims
 from ..graph.ir import Graph, Node, Tensor
 from ..graph.plugin_nodes import named_arguments, op_of
 from ..graph.walk import (
@@ -44,8 +44,9 @@ _SIZE_INPUTS = {"Reshape": 1, "Expand": 1, "Tile": 1, "ConstantOfShape": 0, "Ran
 def require_independent_rows(graph: Graph, layout: BatchLayout) -> None:
     """Raises `Declined` with the first node that does not allow it."""
     _require_only_bags_to_read_features(graph, layout)
+    # Only runs whose inputs count the same number of sequences are padded to a bucket.
     count, same = layout.one_count()
-    graph = _substituted(graph, same)
+    graph = copy_with_dims(graph, same)
     host = host_tensors(graph)
     if host & set(names(graph.outputs)):
         raise Declined("an output is computed from the sizes of the inputs")
@@ -102,16 +103,6 @@ def _require_only_bags_to_read_features(graph: Graph, layout: BatchLayout) -> No
         dim = str(divider and layout.first_axes.get(divider[0].name))
         if layout.features(dim) != features_of(node):
             raise Declined(f"{describe(node)} has offsets that padding would move")
-
-
-def _substituted(graph: Graph, same: dict[Dim, Dim]) -> Graph:
-    """A copy with one name for the dimensions that count sequences. Only runs in which they
-    agree are padded to a bucket."""
-    graph = copy_graph(graph)
-    for tensor in _variables(graph):
-        if tensor.shape is not None:
-            tensor.shape = [d if isinstance(d, int) else d.xreplace(same) for d in tensor.shape]
-    return graph
 
 
 def _has_rows(tensor: Tensor) -> bool:

@@ -181,6 +181,16 @@ def copy_graph(graph: Graph) -> Graph:
     return graph_from_nodes(graph.nodes, graph.inputs, graph.outputs, graph)
 
 
+def copy_with_dims(graph: Graph, dims: dict[Dim, Dim]) -> Graph:
+    """A copy in whose shapes each of `dims` is replaced."""
+    graph, known = copy_graph(graph), {}
+    for tensor in (*graph.inputs, *(t for node in graph.nodes for t in present(node.outputs))):
+        for dim in {dim for dim in tensor.shape or () if not isinstance(dim, int)} - known.keys():
+            known[dim] = plain(dim.xreplace(dims))
+        tensor.shape = tensor.shape and [known.get(dim, dim) for dim in tensor.shape]
+    return graph
+
+
 def widen(graph: Graph) -> None:
     """Turn every fp16 and bf16 value into fp32, the graph's inputs and outputs included."""
     retype(graph, FP32)

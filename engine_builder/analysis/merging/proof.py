@@ -9,12 +9,11 @@ from typing import NamedTuple, get_args
 
 from ...batching.merge import Merger
 from ...format.config import Condition, EngineConfig, Merging
-from ...format.dims import Dim, parse_dim, plain, symbol
+from ...format.dims import parse_dim, symbol
 from ...format.layout import BatchLayout
 from ...format.markers import OFFSETS, TOKENS
-from ...graph.edit import copy_graph
+from ...graph.edit import copy_with_dims
 from ...graph.ir import Graph
-from ...graph.walk import present
 from .bounds import Bounds
 from .lengths import Lengths
 from .requests import Requests
@@ -62,7 +61,7 @@ def _prove(graph: Graph, config: EngineConfig, assumed: Condition | None) -> Pro
     layout, padding = BatchLayout.of(config), config.padding
     # Requests merge only if all their inputs count the same number of sequences.
     count, same = layout.one_count()
-    graph = _substituted(graph, same | {OFFSETS: symbol(count) + 1})
+    graph = copy_with_dims(graph, same | {OFFSETS: symbol(count) + 1})
     bounds = Bounds(graph, config.value_rules, assumed)
     public = len(config.outputs)
     if stop := Requests(graph, layout, bounds, count).first_stop(graph.outputs[:public]):
@@ -72,19 +71,10 @@ def _prove(graph: Graph, config: EngineConfig, assumed: Condition | None) -> Pro
     for node in graph.nodes:
         if node.op == "Spans":
             batch, width = (parse_dim(node.attrs[key]) for key in ("batch", "length"))
-            graph = _substituted(graph, {TOKENS: (batch * width).xreplace(same)})
+            graph = copy_with_dims(graph, {TOKENS: (batch * width).xreplace(same)})
     if stop := Lengths(graph, bounds, padding, length).first_stop(graph.outputs[:public]):
         return Proof("same_length", stop.reason, condition=assumed)
     return Proof("any_length", condition=assumed)
-
-
-def _substituted(graph: Graph, dims: dict[Dim, Dim]) -> Graph:
-    graph, known = copy_graph(graph), {}
-    for tensor in (*graph.inputs, *(t for node in graph.nodes for t in present(node.outputs))):
-        for dim in {dim for dim in tensor.shape or () if not isinstance(dim, int)} - known.keys():
-            known[dim] = plain(dim.xreplace(dims))
-        tensor.shape = tensor.shape and [known.get(dim, dim) for dim in tensor.shape]
-    return graph
 
 
 def with_proof(graph: Graph, config: EngineConfig) -> EngineConfig:
