@@ -3,7 +3,8 @@
 Matmuls, attention and embedding tables go narrow. Other arithmetic (norms, activations, softmax,
 pooling) stays in fp32, which is free once a backend fuses it. The residual stream is narrow in
 bf16 and fp32 in fp16, whose range T5 exceeds. For the same reason an fp16 matmul whose input or
-result comes near that range is scaled down by a power of two and back up in fp32.
+result comes near that range is scaled down by a power of two and back up in fp32. One that
+is far past it, as a product of two long bags' sums is, stays in fp32.
 What derives from positions stays in fp32, as bf16 cannot count past 256.
 """
 
@@ -39,6 +40,8 @@ _MOVES = RESHAPES | SHAPE_READERS | {"Transpose", "Slice", "Split", "Gather", "E
 _PERIODIC = ("Sin", "Cos", "Tan")
 # What a sample's peak is scaled to. fp16 ends 32 times higher, for inputs unlike the samples.
 _FP16_PEAK = 2048.0
+# Scaled from any higher, an operand near 1 would come close to fp16's subnormals.
+_MOST_SCALED = _FP16_PEAK * 2**10
 # A position has at most this many coordinates.
 _COORDINATES = 3
 # bf16 rounds by up to an eighth of a step that is this share of the value.
@@ -115,7 +118,10 @@ def narrow(graph: Graph, dtype: np.dtype, peaks: Mapping[str, float]) -> int:
         elif node.op in _MATMULS:
             peak = peaks.get(node.name, 0)
             wanted = dtype if _fit(node.inputs, dtype) and math.isfinite(peak) else FP32
-            if wanted == FP16 and peak > _FP16_PEAK:
+            if wanted == FP16 and peak > _MOST_SCALED:
+                wanted = FP32
+                large.update(names(results))
+            elif wanted == FP16 and peak > _FP16_PEAK:
                 shrink = 2.0 ** -math.ceil(math.log2(peak / _FP16_PEAK))
             elif any(map(is_constant, node.inputs)):
                 projections.add(results[0].name)
