@@ -105,6 +105,8 @@ def _write_graph(source: Source, backend: Backend, staging: Path) -> Draft:
     if alone:
         refuse_plugins(rewritten.graph, source)
     rewritten.config.value_rules += source.rules
+    for rule in rewritten.config.value_rules:
+        rule.spare_rows = rule.kind == "offsets" and rule.tensor in source.may_end_early
     precision, widened = _choose_precision(source, backend)
     device = BACKENDS["torch"].choose_device(None if "cuda" in backend.devices else "cpu")
     if device.type == "cuda" and rewritten.config.plugins:

@@ -68,7 +68,7 @@ def declared_rules(graph: Graph, declared: Sequence[tuple[Tensor, Tensor]]) -> l
 
 def jagged_input_rules(graph: Graph) -> Iterator[ValueRule]:
     """The rules that the ops set for the graph's inputs."""
-    for offsets, rows, node in _offsets(graph):
+    for offsets, rows, node in offsets_arguments(graph):
         if (rule := divider_rule(graph, offsets, rows, features_of(node))) is not None:
             yield rule
     for indices, rule, node in _indices(graph):
@@ -78,7 +78,7 @@ def jagged_input_rules(graph: Graph) -> Iterator[ValueRule]:
 
 def jagged_watches(graph: Graph, trusted: set[int]) -> Iterator[Watch]:
     """What can be checked only as the graph runs. A rule that names its tensor is for an input."""
-    for offsets, rows, node in _offsets(graph):
+    for offsets, rows, node in offsets_arguments(graph):
         if id(node) not in trusted and not divider_rule(graph, offsets, rows, features_of(node)):
             sizes = [] if rows is None else [dim_text(rows)]
             yield offsets, ValueRule("", "offsets", sizes, reader=describe(node)), None
@@ -116,7 +116,9 @@ def divider_rule(
     divider, dims = divider_behind(offsets), symbols_in(d for t in graph.inputs for d in t.shape)
     starts, end = closed_starts(origin(offsets)) or (None, None)
     if starts is not None and end == rows and (source := _input_behind(starts)) is not None:
-        divider = (source, "starts") if len(source.shape) == 1 == features else None
+        # The last sequence ends where some input does.
+        has_end = any(list(tensor.shape[:1]) == [rows] for tensor in graph.inputs)
+        divider = (source, "starts") if has_end and len(source.shape) == 1 == features else None
     if divider is None or rows is None or not is_known([rows], dims):
         return None
     # A fixed size that no input has is a capacity, which the offsets need not fill.
@@ -189,7 +191,7 @@ def _after_a_zero(tensor: Tensor) -> Tensor | None:
     return node.inputs[0] if in_front and zero else None
 
 
-def _offsets(graph: Graph) -> Iterator[tuple[Tensor, Dim | None, Node]]:
+def offsets_arguments(graph: Graph) -> Iterator[tuple[Tensor, Dim | None, Node]]:
     """Each offsets argument, with the rows that it divides if the input dimensions tell."""
     dims = symbols_in(dim for tensor in graph.inputs for dim in tensor.shape)
     for node, op, arguments in plugin_calls(graph):

@@ -48,7 +48,7 @@ def limits_from_graph(
         "batch": min(DEFAULT_BATCH, tokens or DEFAULT_BATCH),
         "length": min(DEFAULT_LENGTH, tokens or DEFAULT_LENGTH),
         "offsets": DEFAULT_BATCH + 1,
-        "rows": DEFAULT_TOKENS,
+        "rows": max(DEFAULT_TOKENS, batch or 0),
         "other": _DEFAULT_OTHER,
     }
     dims, chosen = {}, set()
@@ -78,7 +78,7 @@ def limits_from_graph(
             span.max, span.capped_by = cap, "the model's position table"
         common = _for_all_features(layout, name, _USUAL[roles[name]])
         span.opt = usual.get(name, max(span.min, min(common, span.max)))
-        _refuse_split_user(layout, name, span)
+        _round_to_whole_users(layout, name, span)
         if not 1 <= span.min <= span.opt <= span.max:
             raise BuildError(
                 f"dimension {name!r} has min {span.min}, opt {span.opt} and max {span.max}; "
@@ -93,14 +93,20 @@ def _for_all_features(layout: BatchLayout, dim: str, size: int) -> int:
     return (size - extra) * layout.features(dim) + extra
 
 
-def _refuse_split_user(layout: BatchLayout, dim: str, span: Range) -> None:
-    features, extra = layout.features(dim), layout.sequences.get(dim)
-    for size in (span.min, span.opt, span.max):
-        if extra is not None and (size - extra) % features:
-            raise BuildError(
-                f"dimension {dim!r} was given the size {size} but has {features} entries for each "
-                f"user{' and one more' * extra}; give such a size, or use --max-batch-size"
-            )
+def _round_to_whole_users(layout: BatchLayout, dim: str, span: Range) -> None:
+    """No valid request has a size in between, so none is lost."""
+    if dim not in layout.keyed or dim not in layout.sequences:
+        return
+    features, extra = layout.features(dim), layout.sequences[dim]
+    least = max(span.min + (extra - span.min) % features, features + extra)
+    if least > span.max:
+        raise BuildError(
+            f"dimension {dim!r} was given the sizes {span.min} to {span.max} but has {features} "
+            f"entries for each user{' and one more' * extra}; allow such a size, or use "
+            "--max-batch-size"
+        )
+    span.opt, span.max = (size - (size - extra) % features for size in (span.opt, span.max))
+    span.min, span.opt = least, max(least, span.opt)
 
 
 def _refuse_idle_flags(graph: Graph, roles: Roles, options: BuildOptions) -> None:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import reduce
 
 import numpy as np
 
@@ -23,16 +24,27 @@ def draw_inputs(
     inputs = {
         info.name: _draw(info, config, sizes, random, padded, positive) for info in config.inputs
     }
-    layout = BatchLayout.of(config)
-    for rule in config.value_rules:
-        if rule.kind == "feature_index" and rule.tensor in inputs:
-            ids = inputs[rule.tensor]
-            tables = [size_of(parse_dim(size), sizes) for size in rule.sizes]
+    keyed = {rule.tensor for rule in config.value_rules if rule.kind == "feature_index"}
+    for name in sorted(keyed & inputs.keys()):
+        dtype, ends = inputs[name].dtype, _table_ends(name, config, inputs, sizes)
+        inputs[name] = random.integers(0, np.minimum(ends, np.iinfo(dtype).max)).astype(dtype)
+    return inputs
+
+
+def _table_ends(
+    name: str, config: EngineConfig, inputs: Inputs, sizes: Mapping[str, int]
+) -> np.ndarray:
+    """For each id of a keyed input, the rows of the smallest table that it indexes."""
+    layout, ends = BatchLayout.of(config), []
+    for rule in (rule for rule in config.value_rules if rule.tensor == name):
+        tables = np.array([size_of(parse_dim(size), sizes) for size in rule.sizes])
+        if rule.kind == "feature_index":
             divider = next(r for r in layout.dividers if r.tensor == rule.within)
             edges = layout.feature_edges(replace(divider, features=len(tables)), inputs)
-            ends = np.minimum(tables, np.iinfo(ids.dtype).max).repeat(edges[:, -1] - edges[:, 0])
-            inputs[rule.tensor] = random.integers(0, ends).astype(ids.dtype)
-    return inputs
+            ends.append(tables.repeat(edges[:, -1] - edges[:, 0]))
+        elif rule.kind == "index":
+            ends.append(tables.min())
+    return reduce(np.minimum, ends)
 
 
 def _draw(
@@ -48,7 +60,9 @@ def _draw(
     tables = [[size_of(parse_dim(n), sizes) for n in r.sizes] for r in rules if r.kind == "index"]
     padding = config.padding if config.padding and config.padding.input == info.name else None
     right_padded = any(rule.kind == "right_padded" for rule in rules)
-    if divider := next((rule for rule in rules if rule.kind in DIVIDERS), None):
+    if dividers := [rule for rule in rules if rule.kind in DIVIDERS]:
+        # Starts may divide several inputs, and must lie within the shortest.
+        divider = min(dividers, key=lambda rule: size_of(parse_dim(rule.sizes[0]), sizes))
         values = _divider(divider, math.prod(shape), sizes, random, padded)
     elif any(rule.kind == "counts" for rule in rules):
         # Sequences of drawn offsets have at least one row, but for the third.

@@ -147,7 +147,8 @@ class Planner:
         layout, padding = self._layout, self._layout.padding
         if layout.trims and padding and padding.value in inputs[padding.input][:, -1].tolist():
             load = Load(load.sizes, load.sequences, sum(layout.lengths(inputs).tolist()), load.area)
-        if self._condition and not meets(self._condition, inputs, load.sizes):
+        is_unproved = self._condition and not meets(self._condition, inputs, load.sizes)
+        if is_unproved or layout.has_spare_rows(inputs):
             key = None
         return Piece(inputs, load, key)
 

@@ -210,7 +210,8 @@ class ValueCheck:
         if end > rows:
             raise InputError(f"{name} ends at {end} but there are only {rows} rows")
         # Offsets that the model computes may leave rows spare.
-        if end < rows and not self._rule.reader and self._rule.kind == "offsets":
+        rule = self._rule
+        if end < rows and rule.kind == "offsets" and not (rule.reader or rule.spare_rows):
             raise InputError(f"{name} ends at {end} but must end at the number of rows, {rows}")
 
     def _lengths(self, lengths: np.ndarray, rows: int) -> None:

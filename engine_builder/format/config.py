@@ -77,6 +77,8 @@ class ValueRule:
     padding: int | None = None
     # offsets, lengths: how many features they hold, one after another, as in a KeyedJaggedTensor.
     features: int = 1
+    # offsets: whether they may end before the last row, as those of a summed EmbeddingBag may.
+    spare_rows: bool = False
 
 
 @dataclass

@@ -54,6 +54,11 @@ class BatchLayout:
             for dim in (self.first_axes.get(rule.tensor), rule.sizes[0])
             if rule.features > 1 and isinstance(dim, str)
         }
+        self._may_end_early = [
+            (rule.tensor, self.values_of(rule.sizes[0]))
+            for rule in self.dividers
+            if rule.spare_rows and rule.sizes[0] in self.first_axes.values()
+        ]
         # Whether the token limit leaves out the padding at the ends of rows.
         self.trims = padding is not None and self.limits.counts_packed_tokens
 
@@ -182,10 +187,16 @@ class BatchLayout:
         batch, length = self.padded_shape(sizes)
         return length * np.arange(batch + 1)
 
+    def has_spare_rows(self, inputs: Arrays) -> bool:
+        """Whether rows follow the last sequence. A merged run would give them to the next."""
+        return any(
+            inputs[offsets][-1] != len(inputs[rows]) for offsets, rows in self._may_end_early
+        )
+
     def can_cut(self, inputs: Arrays) -> bool:
-        """False where two inputs divide the same rows differently."""
+        """False where two inputs divide the same rows differently, or rows are spare."""
         starts = {dim: self._edges(rule, inputs) for dim, rule in self.rows.items()}
-        return all(
+        return not self.has_spare_rows(inputs) and all(
             np.array_equal(self._edges(r, inputs), starts[str(r.sizes[0])]) for r in self.dividers
         )
 

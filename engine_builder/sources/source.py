@@ -39,6 +39,8 @@ class Source:
     # The file's own graph, where `graph` spells out ONNX Runtime's operators or replaces loops.
     written: Graph | None = None
     rules: Sequence[ValueRule] = ()
+    # The inputs of offsets that may end before their rows do.
+    may_end_early: frozenset[str] = frozenset()
     # For the report: where the graph is not as the file has it.
     notes: Sequence[str] = ()
 
@@ -60,17 +62,19 @@ def read_model(model: str | PathLike[str], options: BuildOptions, scratch: Path)
     if not is_torch_file(path):
         return _read_onnx(path, options)
     module = SavedModule(path, options)
-    graph, _, notes = replace_bags(source_from_module(module, options), has_samples=True)
-    return Source(graph, options, module=module, notes=notes)
+    graph, _, notes, early = replace_bags(source_from_module(module, options), has_samples=True)
+    return Source(graph, options, module=module, may_end_early=early, notes=notes)
 
 
 def _read_onnx(path: Path, options: BuildOptions) -> Source:
     notes = split_dimensions(graph := read_source(path), options)
-    written = None
+    written, early = None, frozenset[str]()
     if not options.no_fusion:
-        graph, written, found = replace_bags(graph, options.samples is not None)
+        graph, written, found, early = replace_bags(graph, options.samples is not None)
         notes += found
-    source = Source(graph, options, onnx_file=path, written=written, notes=notes)
+    source = Source(
+        graph, options, onnx_file=path, written=written, may_end_early=early, notes=notes
+    )
     if (spelled := spell_out(graph, any_mask=options.keep_padding or options.no_fusion)) is None:
         return source
     notes += spelled.notes

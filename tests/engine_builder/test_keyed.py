@@ -10,6 +10,7 @@ from support.tensorrt import needs_any, needs_rtx, notes_of
 
 from serrate.engine_builder import BuildError, InputError, build_engine, load_engine
 from serrate.engine_builder.batching.plan import Planner
+from serrate.engine_builder.config import Range
 from serrate.engine_builder.graph.files import read_graph
 from serrate.engine_builder.runtime.runners.whole import RowPadding
 from serrate.engine_builder.sources.bags.replace import replace_bags
@@ -72,9 +73,20 @@ def test_bad_requests_are_refused_by_name(engine):
             Planner(engine.config).plan(inputs)
 
 
-def test_a_limit_may_not_split_a_user(batched):
-    with pytest.raises(BuildError, match="'bags' was given the size 10 but has 3 entries for each"):
-        build_engine(batched, max_shapes="lengths:10")
+def test_limits_are_rounded_to_whole_users(batched, tmp_path):
+    shapes = {"min_shapes": "lengths:4", "opt_shapes": "lengths:8", "max_shapes": "lengths:10"}
+    config = load_engine(build_engine(batched, tmp_path / "e", no_check=True, **shapes)).config
+    assert config.limits.dims["bags"] == Range(6, 6, 9)
+    with pytest.raises(BuildError, match="'bags' was given the sizes 4 to 5 but has 3 entries for"):
+        build_engine(batched, min_shapes="lengths:4", max_shapes="lengths:5")
+
+
+def test_short_bags_stay_accurate_in_an_fp16_engine_that_takes_long_ones(batched, tmp_path):
+    options = {"backend": "torch", "precision": "fp16"}
+    engine = load_engine(build_engine(batched, tmp_path / "e", **options), device="cpu")
+    exact = answer(inputs := users(9, longest=1))
+    error = (torch.from_numpy(engine.run(inputs)["y"]) - exact).norm()
+    assert error <= 2 * (answer(inputs, torch.float16) - exact).norm()
 
 
 def pool(ids, offsets, weights=None):
@@ -113,6 +125,19 @@ def test_offsets_and_weights_go_by_feature_too(tmp_path):
     np.testing.assert_allclose(found, np.pad(whole, ((0, 2), (0, 0))))
 
 
+def test_ids_that_two_ops_read_must_fit_both_tables(tmp_path):
+    def twice(ids, offsets, weights):
+        swapped = ops.table_batched_embedding_bag([TABLE[:9], TABLE], ids, offsets)
+        return pool(ids, offsets, weights) + swapped
+
+    engine, inputs = load_engine(built(twice, tmp_path), device="cpu"), weighted([[2, 1], [0, 3]])
+    expected = twice(*map(torch.from_numpy, inputs.values()))
+    torch.testing.assert_close(torch.from_numpy(engine.run(inputs)["y"]), expected)
+    for at, feature in ((0, 0), (5, 1)):
+        with pytest.raises(InputError, match=f"table of feature {feature}, so .* 0 to 8"):
+            engine.run(inputs | {"ids": np.where(np.arange(6) == at, 9, 0)})
+
+
 def test_spare_users_are_added_to_each_feature(batched):
     path = build_engine(batched, batched.parent / "padded", backend="torch", **LIMITS)
     engine, inputs = load_engine(path, device="cpu"), users(3)
@@ -148,7 +173,7 @@ def test_features_that_are_split_by_other_totals_stay_apart(apart, tmp_path):
     joined = next(node for node in model.graph.node if split.input[1] in node.output)
     joined.input[:] = joined.input[::-1]
     onnx.save(model, path := tmp_path / "swapped.onnx")
-    graph, _, notes = replace_bags(read_source(path), has_samples=False)
+    graph, _, notes, _ = replace_bags(read_source(path), has_samples=False)
     assert [node.op for node in graph.nodes].count("Loop") == 3
     assert all("is left as written" in note for note in notes)
 

@@ -1,7 +1,8 @@
 """Puts one of our ops in the place of each embedding bag of a source."""
 
 import logging
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
@@ -10,6 +11,7 @@ import numpy as np
 
 from ....plugins.checks import FLOATS
 from ....plugins.jagged.jagged_embedding_bag import JAGGED_EMBEDDING_BAG
+from ...analysis.jagged import divider_behind, offsets_arguments
 from ...errors import BuildError
 from ...format.dtypes import INT64
 from ...graph.control_flow import is_control, operators_in
@@ -37,6 +39,8 @@ class Replaced(NamedTuple):
     # The graph with its loops, which the check takes its answers from. None if it is `graph`.
     written: Graph | None
     notes: list[str]
+    # The inputs of offsets that may end before their ids do.
+    may_end_early: frozenset[str] = frozenset()
 
 
 def replace_bags(source: Graph, has_samples: bool) -> Replaced:
@@ -57,7 +61,8 @@ def replace_bags(source: Graph, has_samples: bool) -> Replaced:
         notes.insert(0, f"embedding bags: {len(sweep.singles)} became {_OP}")
     if any(bag.reduces_nothing for bag in bags):
         notes.append("embedding bags: an empty bag gives zeros, as in PyTorch")
-    return Replaced(graph, _with_zeros_for_empty_bags(source, bags), notes)
+    written = _with_zeros_for_empty_bags(source, bags)
+    return Replaced(graph, written, notes, _may_end_early(graph, sweep.singles))
 
 
 class _Sweep:
@@ -184,6 +189,18 @@ def _tie_weights_to_ids(graph: Graph, bags: list[Bag]) -> None:
     same = {bag.weights.shape[0]: bag.ids.shape[0] for bag in bags if bag.weights is not None}
     for tensor in graph.inputs:
         tensor.shape = [same.get(dim, dim) for dim in tensor.shape]
+
+
+def _may_end_early(graph: Graph, bags: list[Bag]) -> frozenset[str]:
+    """Offsets that only plain sums read. PyTorch's other bags give later ids to the last bag."""
+
+    def inputs_behind(offsets: Iterable[Tensor]) -> Counter[str]:
+        dividers = filter(None, map(divider_behind, offsets))
+        return Counter(source.name for source, kind in dividers if kind == "offsets")
+
+    read = inputs_behind(offsets for offsets, _, _ in offsets_arguments(graph))
+    summed = inputs_behind(bag.offsets for bag in bags if (bag.mode, bag.padding) == ("sum", None))
+    return frozenset(name for name, count in read.items() if summed[name] == count)
 
 
 def _with_zeros_for_empty_bags(source: Graph, bags: list[Bag]) -> Graph:

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from support.models.jagged import TABLE
+from support.models.jagged import TABLE, ops
 from support.models.jagged import export as export_function
 from torch import nn
 
@@ -209,6 +209,80 @@ def test_starts_that_are_summed_from_lengths_make_those_jagged(tmp_path, name):
     assert_like_torch(pool, inputs, engine.run(inputs)["y"])
 
 
+def closed(folder, mode):
+    def pool(ids, offsets):
+        return nn.functional.embedding_bag(ids, TABLE, offsets, mode=mode, include_last_offset=True)
+
+    inputs = {"ids": np.arange(5), "offsets": np.array([0, 2, 5])}
+    source = export_function(folder, pool, inputs, ["rows", "entries"])
+    return load_engine(build_engine(source, max_batch_size=2, max_num_tokens=40), device="cpu")
+
+
+SPARE_IDS = {"ids": np.arange(7), "offsets": np.array([0, 1, 4])}
+
+
+def test_a_sum_passes_over_ids_after_the_last_offset_and_that_request_runs_alone(tmp_path):
+    engine = closed(tmp_path, "sum")
+    found, planner = engine.run(SPARE_IDS)["y"], Planner(engine.config)
+    torch.testing.assert_close(torch.from_numpy(found), torch.stack([TABLE[0], TABLE[1:4].sum(0)]))
+    requests = SPARE_IDS, SPARE_IDS | {"ids": np.arange(4)}
+    assert [p.key is None for r in requests for p in planner.plan(r).pieces] == [True, False]
+    with pytest.raises(InputError, match="this engine takes 2 to 3"):
+        planner.plan(SPARE_IDS | {"offsets": np.arange(5)})
+
+
+def test_a_mean_refuses_them_as_pytorch_and_its_export_disagree(tmp_path):
+    with pytest.raises(InputError, match="'offsets' ends at 4 but must end at the number of rows"):
+        closed(tmp_path, "mean").run(SPARE_IDS)
+
+
+def test_offsets_that_another_op_reads_must_end_at_the_last_id(tmp_path):
+    def spread(ids, offsets):
+        sums = nn.functional.embedding_bag(
+            ids, TABLE, offsets, mode="sum", include_last_offset=True
+        )
+        return ops.jagged_broadcast(sums, offsets, ids.shape[0])
+
+    source = export_function(tmp_path, spread, SPARE_IDS | {"ids": np.arange(4)}, ["rows", "ends"])
+    engine = load_engine(build_engine(source, max_num_tokens=40), device="cpu")
+    with pytest.raises(InputError, match="'offsets' ends at 4 but must end at the number of rows"):
+        engine.run(SPARE_IDS)
+
+
+def summed(ids, starts):
+    return nn.functional.embedding_bag(ids, TABLE, starts, mode="sum")
+
+
+# The model, its inputs and their first axes.
+ODD_STARTS = {
+    "for two inputs": (
+        lambda ids, tags, starts: summed(ids, starts) - summed(tags, starts),
+        {"ids": np.arange(5), "tags": np.arange(3, 9), "starts": np.array([0, 2])},
+        ["rows", "tag_rows", "users"],
+    ),
+    "of a flattened input": (
+        lambda ids, starts: summed(ids.flatten(), starts),
+        {"ids": np.arange(6).reshape(3, 2), "starts": np.array([0, 3])},
+        ["rows", "users"],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ODD_STARTS)
+def test_starts_that_divide_no_one_input_build_without_samples(tmp_path, name):
+    pool, inputs, axes = ODD_STARTS[name]
+    engine = load_engine(build_engine(export_function(tmp_path, pool, inputs, axes)), device="cpu")
+    inputs = inputs | {"starts": np.array([0, 0, 1, 4])}
+    assert_like_torch(pool, inputs, engine.run(inputs)["y"])
+
+
+def test_every_bag_of_a_large_batch_may_have_an_id(tmp_path):
+    inputs = {"ids": np.arange(20000) % ITEMS, "starts": np.arange(20000)}
+    source = export_function(tmp_path, summed, inputs, ["rows", "users"])
+    engine = load_engine(build_engine(source, max_batch_size=20000, no_check=True), device="cpu")
+    np.testing.assert_array_equal(engine.run(inputs)["y"], TABLE[inputs["ids"]])
+
+
 def test_offsets_of_another_formula_need_samples(tmp_path):
     graph = read_source(from_lengths(tmp_path, lambda n: (n.cumsum(0) - n) // 2)[1])
     assert replace_bags(graph, has_samples=False).notes[0].endswith("give --samples")
@@ -222,7 +296,7 @@ def test_a_loop_whose_bags_overlap_is_left_alone(tmp_path):
     model.graph.initializer.append(onnx.numpy_helper.from_array(np.array([2]), "two"))
     ends.input[1] = "two"
     onnx.save(model, path)
-    graph, _, (note,) = replace_bags(read_source(path), has_samples=False)
+    graph, _, (note,), _ = replace_bags(read_source(path), has_samples=False)
     assert note.endswith("because its bags are not those between each offset and the next")
     assert "Loop" in {node.op for node in graph.nodes}
 
