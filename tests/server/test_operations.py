@@ -10,6 +10,7 @@ import torch
 from support.servers.serving import json_request, reply_on, serving, wait_until
 
 from serrate.engine_builder import load_engine
+from serrate.engine_builder.graph import evaluate
 from serrate.server.core import process_setup
 
 SECRET = "confidential"
@@ -115,6 +116,15 @@ def test_onnx_runtime_keeps_to_the_threads(dense_engine, threads_restored, threa
         with load_engine(dense_engine, "cpu"):
             # The thread that calls is one of them.
             assert len(set(os.listdir("/proc/self/task")) - before) == threads - 1
+
+
+@needs_proc
+@pytest.mark.parametrize(("threads", "usable", "size"), [(4, 8, 0), (2, 8, 2), (4, 4, 4)])
+def test_onnx_runtime_pins_its_threads_only_on_a_whole_machine(monkeypatch, threads, usable, size):
+    monkeypatch.setattr(os, "cpu_count", lambda: 8)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(usable))
+    monkeypatch.setattr(evaluate.psutil, "cpu_count", lambda logical: 4)
+    assert evaluate._pool_size.__wrapped__(threads) == size
 
 
 @pytest.mark.parametrize(
