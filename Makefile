@@ -11,10 +11,14 @@ TORCHREC := torchrec==1.8.0
 # ONNX Runtime otherwise reports to its makers.
 export ORT_DISABLE_TELEMETRY ?= 1
 
-.PHONY: test lint types demo setup
+.PHONY: test pytest lint types demo setup
+
+# Pyright uses one core, so it runs beside the tests.
+test: lint
+	$(MAKE) --no-print-directory -j2 types pytest
 
 # Idle OpenMP threads spin by default, which starves the other worker on a small machine.
-test: lint types
+pytest: setup
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -n 2 --dist worksteal --timeout 600 $(PYTEST_ARGS)
 
 lint: setup
