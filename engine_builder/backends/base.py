@@ -20,6 +20,8 @@ class Backend(ABC):
     precisions: tuple[str, ...] = PRECISION_NAMES
     # Whether it runs Triton kernels on a GPU even for a graph with no plugin.
     generates_kernels = False
+    # Whether it would rather load a packed core and the nodes around it as one program.
+    joins_parts = False
 
     @property
     def around(self) -> "Backend":

@@ -15,6 +15,7 @@ from ..graph.evaluate import EvaluationError, Session
 from ..graph.ir import Graph, Node, Tensor
 from ..graph.plugin_nodes import op_of
 from ..graph.walk import contents, describe, names, unique
+from .attention_loop import with_attention_loops
 from .base import Backend
 from .control_step import control_step
 from .plugin_step import plugin_step
@@ -30,8 +31,12 @@ def session_step(
     like: Graph,
     device: torch.device,
     optimise: bool = True,
+    alone: bool = False,
 ) -> Step:
-    """A step that runs `nodes` on the CPU and moves their results to `device`."""
+    """A step that runs `nodes` on the CPU and moves their results to `device`.
+
+    `alone` says that no other step needs the cores.
+    """
     if holds_plugins(nodes[-1]):
         return control_step(
             nodes[-1], like, device, partial(program_from_graph, reference=not optimise)
@@ -39,7 +44,7 @@ def session_step(
     named = max(reversed(nodes), key=lambda node: (is_control(node), node.op != "Identity"))
     label = describe(named) + (f" and {len(nodes) - 1} more" if len(nodes) > 1 else "")
     try:
-        session = Session(nodes, outputs, like, optimise)
+        session = Session(nodes, outputs, like, optimise, spin=alone)
     except EvaluationError as error:
         raise BackendError(f"ONNX Runtime refuses {label}: {error}") from None
     narrow = [
@@ -49,11 +54,14 @@ def session_step(
 
     def run(*tensors: torch.Tensor) -> list[torch.Tensor]:
         try:
-            arrays = session(*(array_from_tensor(tensor.contiguous()) for tensor in tensors))
+            arrays = session(*map(array_from_tensor, tensors))
         except EvaluationError as error:
             kind = InputError if "INVALID_ARGUMENT" in str(error) else EngineError
             raise kind(f"ONNX Runtime failed: {error}") from None
-        return [tensor_from_array(a).to(device, t) for a, t in zip(arrays, narrow, strict=True)]
+        results = [*map(tensor_from_array, arrays)]
+        if device == CPU and not any(narrow):
+            return results
+        return [result.to(device, dtype) for result, dtype in zip(results, narrow, strict=True)]
 
     read, summary = names(session.inputs), contents(nodes) if len(nodes) > 1 else None
     return Step(label, read, names(outputs), run, "runs on the CPU", summary=summary)
@@ -66,10 +74,12 @@ def kind_of(node: Node) -> str:
 def program_from_graph(graph: Graph, reference: bool = False) -> Program:
     """As a `reference` nothing is optimised, and plugins run as their plain PyTorch."""
     steps, optimise = [], not reference
-    for segment in segments_from_graph(graph, kind_of):
+    segments = segments_from_graph(graph, kind_of)
+    alone = optimise and len(segments) == 1
+    for segment in segments:
         part = segment.graph
         if segment.kind != "plugin":
-            steps.append(session_step(part.nodes, part.outputs, part, CPU, optimise))
+            steps.append(session_step(part.nodes, part.outputs, part, CPU, optimise, alone))
             continue
         *sizing, node = part.nodes
         if sizing:
@@ -85,12 +95,15 @@ def program_from_graph(graph: Graph, reference: bool = False) -> Program:
 
 class OnnxRuntimeBackend(Backend):
     name, devices, precisions = "onnxruntime", ("cpu",), ("fp32",)
+    joins_parts = True
 
     def load(self, graph: Graph, ranges: Ranges, folder: Path, device: torch.device) -> Program:
-        return program_from_graph(graph)
+        looped, listing = with_attention_loops(graph)
+        steps = [*listing, *program_from_graph(looped).steps]
+        return Program(steps, names(graph.inputs), names(graph.outputs))
 
     def describe(self, graph: Graph, folder: Path) -> list[str]:
-        return describe_segments(graph, kind_of)
+        return describe_segments(with_attention_loops(graph)[0], kind_of)
 
 
 ONNXRUNTIME = OnnxRuntimeBackend()

@@ -39,7 +39,7 @@ def tensor_on(array: np.ndarray) -> torch.Tensor:
 
 
 def array_from_tensor(tensor: torch.Tensor) -> np.ndarray:
-    tensor = tensor.cpu()
+    tensor = tensor if tensor.is_cpu else tensor.cpu()
     if tensor.dtype == torch.bfloat16:
         return tensor.view(torch.int16).numpy().view(BF16)
     return tensor.numpy()

@@ -80,7 +80,9 @@ class Session:
         like: Graph,
         optimise: bool = False,
         shaped: bool = False,
+        spin: bool = False,
     ) -> None:
+        """With `spin`, threads stay awake between the nodes of a run, and sleep at its end."""
         self.inputs = free_inputs(nodes, outputs)
         graph = graph_from_nodes(nodes, self.inputs, outputs, like)
         widen(graph)
@@ -97,7 +99,11 @@ class Session:
         options.log_severity_level = 4
         options.intra_op_num_threads = _pool_size(torch.get_num_threads())
         # Idle pools that spin made an engine of 12 segments 1.3 to 3 times slower on two cores.
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        options.add_session_config_entry("session.intra_op.allow_spinning", str(int(spin)))
+        if spin:
+            options.add_session_config_entry("session.force_spinning_stop", "1")
+            # A new pool would otherwise spin for 40 ms.
+            options.add_session_config_entry("session.intra_op.spin_duration_us", "1000")
         if optimise:
             _share_one_arena()
             options.add_session_config_entry("session.use_env_allocators", "1")

@@ -12,13 +12,15 @@ import onnxruntime
 from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
 
 from ..format.dtypes import INT64
-from .control_flow import all_bodies, is_control, standard_nodes
+from .control_flow import all_bodies, bodies_of, is_control, standard_nodes
 from .conversions import numpy_from_onnx
 from .ir import Graph
 from .walk import is_constant
 
 # Versions that only allow more: other ranks or types, which ONNX Runtime then refuses by itself.
 _ONLY_WIDENED = {(name, 29) for name in ("Gemm", "GatherND", "ScatterElements", "ScatterND")}
+# The first opset whose Loop may carry a sequence.
+_SEQUENCE_LOOPS = 13
 _DIVISIONS = ("Div", "Mod")
 _LOOKUP = re.compile(r"Name:'the sign for (.*?)' Status")
 
@@ -59,6 +61,8 @@ def fitted_to_runtime(model: onnx.ModelProto) -> onnx.ModelProto:
     for node in nodes:
         _refuse_known_faults(node)
     stamp, newest = model.opset_import[0], newest_runtime_opset()
+    if stamp.version < _SEQUENCE_LOOPS and any(map(_carries_a_sequence, nodes)):
+        return onnx.version_converter.convert_version(model, _SEQUENCE_LOOPS)
     if stamp.version <= newest:
         return model
     standard = (node.op_type for node in nodes if onnx.defs.has(node.op_type))
@@ -75,6 +79,11 @@ def fitted_to_runtime(model: onnx.ModelProto) -> onnx.ModelProto:
             f"it ends at opset {newest}, and the model needs {', '.join(changed)} of opset "
             f"{stamp.version}; export with opset {newest}, or upgrade onnxruntime"
         ) from None
+
+
+def _carries_a_sequence(node: onnx.NodeProto) -> bool:
+    carried = bodies_of(node)["body"].input if node.op_type == "Loop" else ()
+    return any(value.type.HasField("sequence_type") for value in carried)
 
 
 def _refuse_known_faults(node: onnx.NodeProto) -> None:

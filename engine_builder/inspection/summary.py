@@ -16,6 +16,7 @@ from ..graph.ir import Graph
 from ..load import refuse_unknown
 from ..report import report_lines
 from ..runtime.parts import MAIN, generation_parts, parts_from_graph
+from ..runtime.runners.joined import joined_graph, runs_joined
 
 
 def summary_of(path: Path) -> Iterator[str]:
@@ -55,6 +56,8 @@ def _parts(graph: Graph, config: EngineConfig) -> list[tuple[str, Graph, Backend
         ]
     if (parts := parts_from_graph(graph)) is None:
         return [("", graph, backend)]
+    if runs_joined(graph, parts, backend):
+        return [("", joined_graph(graph, parts), backend)]
     return [
         ("before packing", parts.before, backend.around),
         ("on packed tokens", parts.core, backend),

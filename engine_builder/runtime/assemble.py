@@ -18,6 +18,7 @@ from .engine import Engine
 from .generation.generator import Generator
 from .parts import MAIN, generation_parts, parts_from_graph
 from .runners.base import Runner
+from .runners.joined import JoinedRunner, joined_graph, runs_joined
 from .runners.packed import PackedRunner
 from .runners.short import with_short_runs
 from .runners.whole import WholeRunner
@@ -76,6 +77,9 @@ def runner_from_graph(
     dims = config.limits.dims
     if (parts := parts_from_graph(graph)) is None:
         return WholeRunner(graph, load(MAIN, graph, dims), config, device)
+    if runs_joined(graph, parts, BACKENDS[config.backend]):
+        program = load(MAIN, joined_graph(graph, parts), dims | parts.core_ranges(config.limits))
+        return JoinedRunner(graph, parts, program, BatchLayout.of(config))
     programs = {
         "before": load("before", parts.before, dims),
         MAIN: load(MAIN, parts.core, parts.core_ranges(config.limits)),

@@ -49,7 +49,6 @@ Spare = dict[str, HostCopy]
 def copy_to_host(tensor: torch.Tensor, spare: Spare, name: str) -> HostCopy:
     """Starts the copy. It takes `spare[name]` out, and reuses its memory if that fits."""
     if not tensor.is_cuda:
-        tensor = tensor.cpu()
         return HostCopy(tensor, array_from_tensor(tensor))
     copy, source = spare.pop(name, None), tensor.get_device()
     if copy is None or copy.source != source or copy.tensor.shape != tensor.shape:

@@ -59,7 +59,7 @@ class PackedRunner(Runner):
         rows = [values[name] for name in self._packed]
         keep = None if self._keep is None else values[self._keep]
         packed = self._packer.pack(rows, keep, (batch, length))
-        self._layout.check_tokens(packed.tokens, "padding at the ends of rows not counted")
+        check_packed_tokens(self._layout, packed.tokens)
         for name, result in zip(self._unpacked, self._packer.run(packed), strict=True):
             features = result.shape[1:]
             if packed.places is not None:
@@ -70,6 +70,10 @@ class PackedRunner(Runner):
                 result = result.clone()
             values[name] = result.view(batch, length, *features)
         return values | run_named(self._after, values, self._late) if self._after.steps else values
+
+
+def check_packed_tokens(layout: BatchLayout, tokens: int) -> None:
+    layout.check_tokens(tokens, "padding at the ends of rows not counted")
 
 
 def run_named(program: Program, values: Values, made: Sequence[str]) -> Values:
