@@ -86,15 +86,18 @@ def jobs_by_part(tiny: bool) -> dict[str, list[Job]]:
         xxl = Build("t5-tiny", TINY_WORKLOADS, source="bf16", tag="narrow")
         lengths, long_lengths, sides = (40, 80), (300,), (33,)
         batches, ceiling_sizes = [Workload(2, 24)], (64, 4096)
-        on_cpu = ("mpnet-tiny", None, TINY_WORKLOADS[1:], 1)
+        on_cpu = {"cpu": ("mpnet-tiny", None, TINY_WORKLOADS[1:], 1)}
     else:
         base, mpnet = Build("t5-base", WORKLOADS), Build("mpnet-base", WORKLOADS[:3])
         xxl = Build("t5-xxl", WORKLOADS[:3], source="bf16")
         lengths, long_lengths = (4096, 10240, 20480, 40960), (16384, 32768, 65536)
         sides, ceiling_sizes = (4096, 4095, 4097), (8192, 2**30)
         batches = [Workload(32, 512), Workload(8, 2048), Workload(2, 8192)]
-        cpu_workloads = [Workload(16, 128, True), Workload(16, 128)]
-        on_cpu = ("mpnet-base", "sentence-transformers/all-mpnet-base-v2", cpu_workloads, 7)
+        cpu_workloads = [Workload(1, 12), Workload(16, 128, True), Workload(16, 128)]
+        on_cpu = {
+            "cpu minilm": ("minilm", "sentence-transformers/all-MiniLM-L6-v2", cpu_workloads, 15),
+            "cpu": ("mpnet-base", "sentence-transformers/all-mpnet-base-v2", cpu_workloads, 7),
+        }
     varied = [Workload(2, 70, True)] if tiny else [*WORKLOADS[1:3], Workload(2, 8192)]
     hardware = Job("ceilings", ceilings, ceiling_sizes)
     on_tensorrt = replace(base, backend="tensorrt")
@@ -139,7 +142,7 @@ def jobs_by_part(tiny: bool) -> dict[str, list[Job]]:
             _reference(base),
             *(Job(f"memory {build.tag}", memory, (build, base.workloads[-1])) for build in long),
         ],
-        "cpu": [Job("cpu", cpu, on_cpu)],
+        "cpu": [Job(name, cpu, arguments) for name, arguments in on_cpu.items()],
         **server_parts(tiny),
         **generation_parts(tiny, hardware),
     }

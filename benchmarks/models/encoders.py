@@ -54,6 +54,7 @@ SIZES = {
     "t5-xxl": Size("t5", 24, 4096, 64, 10240, 32128),
     "t5-xxl-2": Size("t5", 2, 4096, 64, 10240, 1024),
     "mpnet-base": Size("mpnet", 12, 768, 12, 3072, 30527),
+    "minilm": Size("bert", 6, 384, 12, 1536, 30522),
     "bert-base": Size("bert", 12, 768, 12, 3072, 30522),
     "modernbert-base": Size("modernbert", 22, 768, 12, 1152, 50368),
     "qwen3-0.6b": Size("qwen3", 28, 1024, 16, 3072, 151669),

@@ -129,26 +129,22 @@ def _ranker(parts: Parts) -> Lines:
 
 def _cpu(parts: Parts) -> Lines:
     yield [
-        *(
-            "Batch x length",
-            "Filled",
-            "Stock file, ms",
-            "Default engine, ms",
-            "Speed-up over stock",
-        ),
+        *("Model", "Batch x length", "Filled", "Stock file, ms"),
+        *("Default engine, ms", "Speed-up over stock"),
         *("`torch` backend, ms", "Speed-up over stock"),
     ]
     results = parts["cpu"]
-    for row in results.where(contender="stock onnxruntime"):
-        name, stock = row["workload"], row["median_us"]
-        default, other = (
-            median_us(results, name, f"serrate {b}") for b in ("onnxruntime", "torch")
-        )
-        yield [
-            *(name, f"{row['filled']:.0%}", number(stock, 1e3)),
-            *(number(default, 1e3), quotient(stock, default)),
-            *(number(other, 1e3), quotient(stock, other)),
-        ]
+    for job, model in {"cpu minilm": "MiniLM", "cpu": "MPNet"}.items():
+        for row in results.where(job=job, contender="stock onnxruntime"):
+            name, stock = row["workload"], row["median_us"]
+            default, other = (
+                median_us(results, name, f"serrate {b}", job=job) for b in ("onnxruntime", "torch")
+            )
+            yield [
+                *(model, name, f"{row['filled']:.0%}", number(stock, 1e3, 1)),
+                *(number(default, 1e3, 1), quotient(stock, default)),
+                *(number(other, 1e3, 1), quotient(stock, other)),
+            ]
 
 
 MODEL_TABLES = {
