@@ -3,7 +3,6 @@
 Each stage returns what it found. None changes a config that it was given.
 """
 
-import gc
 import logging
 from contextlib import ExitStack
 from dataclasses import fields, replace
@@ -28,6 +27,7 @@ from .format.markers import IDS
 from .generation import write_generator
 from .graph.edit import copy_graph
 from .graph.files import write_graph
+from .graph.garbage import collect_weights, weight_bytes
 from .graph.watch import watched
 from .options import BuildOptions
 from .passes.precision import own_precision
@@ -70,10 +70,11 @@ def build_engine(
         backends = backends if source.generation is None else backends[-1:]
         plan_notes = _build_plan(source, plan) if plan else []
         with folder.staged_folder(target) as staging:
+            size = weight_bytes(source.graph)
             draft, text = _write_graph(source, backends[0], staging), source.text
             # Its weights make room for the engine's.
             del source
-            gc.collect()
+            collect_weights(size)
             config = compile_fastest(backends, draft)
             if text is not None:
                 config = _add_tokenizer(text, config, staging, chosen)

@@ -1,6 +1,5 @@
 """Runs the source model: in fp32 for the answers, and narrower for PyTorch's own error."""
 
-import gc
 import logging
 import math
 from collections.abc import Sequence
@@ -19,6 +18,7 @@ from ..format.dtypes import BF16, FP16, FP32, NARROW, PRECISIONS, is_float
 from ..graph.control_flow import is_control, operators_in
 from ..graph.conversions import TORCH_FROM_NUMPY, array_from_tensor, tensor_from_array
 from ..graph.edit import Editor, copy_graph, retype, tidy, widen
+from ..graph.garbage import collect_weights, weight_bytes
 from ..graph.ir import Graph, Node
 from ..graph.plugin_nodes import types_kept
 from ..graph.walk import QUANTISERS, RANDOM, describe, is_training, names, variables
@@ -126,9 +126,9 @@ def allowed_errors(
     if dtype == FP16 and max(own.values()) > _OVERFLOWED:
         wider = _own_errors(source, cases, BF16, device)
         basis = {name: min(own[name], wider[name]) for name in own}
-    # A graph has cycles, and these held copies of the weights.
+    # These held copies of the weights.
     if dtype != FP32:
-        gc.collect()
+        collect_weights(weight_bytes(source))
     exact = dtype == FP32 and not quantises(source)
     errors = {}
     for tensor in source.outputs:
