@@ -76,6 +76,11 @@ def _stored_fields(folder: Path) -> dict[str, Any]:
     return fields if isinstance(fields, dict) and {"format_version", "files"} <= {*fields} else {}
 
 
+@cache
+def _config_parser() -> TypeAdapter[EngineConfig]:
+    return TypeAdapter(EngineConfig)
+
+
 def read_config(folder: Path) -> EngineConfig:
     path = folder / CONFIG
     if folder.is_file():
@@ -97,7 +102,7 @@ def read_config(folder: Path) -> EngineConfig:
             f"{FORMAT_VERSION}; upgrade Serrate or build the engine again"
         )
     try:
-        return TypeAdapter(EngineConfig).validate_json(text)
+        return _config_parser().validate_json(text)
     except ValidationError as error:
         first = error.errors()[0]
         where = ".".join(map(str, first["loc"]))
