@@ -11,15 +11,22 @@ TORCHREC := torchrec==1.8.0
 # ONNX Runtime otherwise reports to its makers.
 export ORT_DISABLE_TELEMETRY ?= 1
 
-.PHONY: test pytest lint types demo setup
+# The install compiles nothing, and the tests start many processes that import the same libraries.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: test quick pytest lint types demo setup
 
 # Pyright uses one core, so it runs beside the tests.
 test: lint
 	$(MAKE) --no-print-directory -j2 types pytest
 
-# Idle OpenMP threads spin by default, which starves the other worker on a small machine.
+quick: lint
+	$(MAKE) --no-print-directory pytest PYTEST_ARGS="@tests/quick.txt $(PYTEST_ARGS)"
+
+# A worker gets one core. Threads that wait for each other, or spin, would starve the other worker.
 pytest: setup
-	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -n 2 --dist worksteal --timeout 600 $(PYTEST_ARGS)
+	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -n 2 --dist worksteal \
+		--timeout 600 $(PYTEST_ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -1,5 +1,6 @@
 import gc
 import os
+from functools import cache
 from importlib.util import find_spec
 
 import pytest
@@ -21,6 +22,19 @@ def pytest_collection_modifyitems(items):
 def pytest_collection_finish():
     # Each full garbage collection would otherwise walk all the libraries.
     gc.freeze()
+    # Later imports would still be walked often. On a GPU, garbage holds memory that is scarce.
+    if not torch.cuda.is_available():
+        gc.set_threshold(10_000)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _torchlib_listed_once():
+    """PyTorch's default exporter would parse the source of all its operators for each export."""
+    from torch.onnx._internal.exporter._registration import onnxscript_apis
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(onnxscript_apis, "get_torchlib_ops", cache(onnxscript_apis.get_torchlib_ops))
+        yield
 
 
 def _worker(interpret):

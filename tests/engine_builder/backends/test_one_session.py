@@ -6,7 +6,7 @@ from support.graphs.pass_checks import assert_agrees, engine_of, padded_batch
 from support.models.text import Encoder, export, tiny_model, tiny_onnx
 from support.models.toy_encoder import Toy, distances, hide, hide_future, hide_padding, t5_bias
 
-from serrate.engine_builder import InputError
+from serrate.engine_builder import InputError, load_engine
 from serrate.engine_builder.backends import attention_loop
 from serrate.engine_builder.inspection.cli import main as inspect
 
@@ -54,6 +54,18 @@ def test_holes_and_any_cut_into_blocks(encoder, scores, monkeypatch):
     both = {name: torch.cat([whole[name], masked[name], whole[name][:1]]) for name in whole}
     found = assert_agrees(engine, model, both)["last_hidden_state"]
     assert not found[both["attention_mask"] == 0].any()
+
+
+def test_two_threads_share_a_run(encoder):
+    built, model, pad = encoder
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        engine = load_engine(built.path)
+    finally:
+        torch.set_num_threads(threads)
+    with engine:
+        assert_agrees(engine, model, padded_batch(200, pad))
 
 
 def test_padding_is_not_counted_against_the_limit(encoder):
