@@ -25,8 +25,8 @@ quick: lint
 
 # A worker gets one core. Threads that wait for each other, or spin, would starve the other worker.
 pytest: setup
-	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -n 2 --dist worksteal \
-		--timeout 600 $(PYTEST_ARGS)
+	OMP_NUM_THREADS=1 ORT_INTRA_OP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE \
+		$(BIN)/python -m pytest -n 2 --dist worksteal --timeout 600 $(PYTEST_ARGS)
 
 lint: setup
 	$(BIN)/ruff check .
