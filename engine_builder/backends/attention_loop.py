@@ -117,7 +117,8 @@ def with_attention_loops(graph: Graph) -> tuple[Graph, list[Step]]:
     editor, steps, listed = Editor(graph), [], {}
     for node in [node for node in graph.nodes if _can_loop(node, graph)]:
         given = named_arguments(node)
-        read = tuple(names(filter(None, [given["offsets"], given["key_mask"]])))
+        read = [given["offsets"], _with_rows_of(given["q"], graph), given["key_mask"]]
+        read = tuple(names(filter(None, read)))
         if (key := (read, given["q"].shape[1])) not in listed:
             kinds = {"blocks": INT64, "rows": INT64, "is_one_block": BOOL}
             listed[key] = {name: editor.variable(dtype, None) for name, dtype in kinds.items()}
@@ -131,7 +132,7 @@ def with_attention_loops(graph: Graph) -> tuple[Graph, list[Step]]:
 def _can_loop(node: Node, graph: Graph) -> bool:
     """Whether each query sees all its sequence's unmasked keys, on the runtime's own offsets.
 
-    Those cover every row and need no check. Any other attention stays a step in PyTorch.
+    Those need no check. Any other attention stays a step in PyTorch.
     """
     if op_of(node) is not JAGGED_ATTENTION:
         return False
@@ -141,6 +142,7 @@ def _can_loop(node: Node, graph: Graph) -> bool:
     return (
         offsets.shape == [OFFSETS]
         and set(names(filter(None, [offsets, mask]))) <= set(names(graph.inputs))
+        and _with_rows_of(q, graph) is not None
         and q.dtype == FP32
         and q.shape == given["k"].shape == given["v"].shape
         and all(isinstance(size, int) and size > 0 for size in q.shape[1:])
@@ -176,7 +178,7 @@ def _replace(editor: Editor, node: Node, given: Mapping[str, Any]) -> None:
         for tensor in (t for t in (*inner.inputs, *inner.outputs) if t.name not in tensors):
             is_fixed = is_constant(tensor)
             tensors[tensor.name] = (
-                editor.constant(tensor.values) if is_fixed else editor.variable(FP32, None)
+                editor.constant(tensor.values) if is_fixed else editor.variable(INT64, None)
             )
         inputs, outputs = ([tensors[t.name] for t in ts] for ts in (inner.inputs, inner.outputs))
         editor.node(inner.op, inputs, outputs, inner.domain, **inner.attrs)
@@ -184,6 +186,10 @@ def _replace(editor: Editor, node: Node, given: Mapping[str, Any]) -> None:
 
 def _rows(tensor: Tensor) -> list[Dim]:
     return list(tensor.shape or ())[:1]
+
+
+def _with_rows_of(q: Tensor, graph: Graph) -> Tensor | None:
+    return next((tensor for tensor in graph.inputs if _rows(tensor) == _rows(q)), None)
 
 
 @cache
@@ -208,25 +214,27 @@ def _band(table: np.ndarray, is_bidirectional: bool, max_distance: int) -> np.nd
 
 
 def _listing_step(read: Sequence[str], heads: int, made: Sequence[str]) -> Step:
-    def listed(offsets: Sequence[int], keep: np.ndarray | None) -> list[torch.Tensor]:
-        return [*map(torch.from_numpy, _list_blocks(offsets, keep, heads))]
+    def listed(offsets: Sequence[int], tokens: int, keep: np.ndarray | None) -> list[torch.Tensor]:
+        return [*map(torch.from_numpy, _list_blocks(offsets, tokens, keep, heads))]
 
     # Short texts soon repeat their lengths.
     remembered = lru_cache(maxsize=64)(listed)
 
-    def run(offsets: torch.Tensor, key_mask: torch.Tensor | None = None) -> list[torch.Tensor]:
-        keep = None if key_mask is None else key_mask.numpy()
+    def run(offsets: torch.Tensor, rows: torch.Tensor, *mask: torch.Tensor) -> list[torch.Tensor]:
+        keep = mask[0].numpy() if mask else None
         if keep is None or np.count_nonzero(keep) == keep.size:
-            return remembered(tuple(offsets.tolist()), None)
-        return listed(offsets.tolist(), keep)
+            return remembered(tuple(offsets.tolist()), rows.shape[0], None)
+        return listed(offsets.tolist(), rows.shape[0], keep)
 
     return Step("listing attention's blocks", read, made, run, "runs on the CPU")
 
 
-def _list_blocks(offsets: Sequence[int], keep: np.ndarray | None, heads: int) -> list[np.ndarray]:
+def _list_blocks(
+    offsets: Sequence[int], tokens: int, keep: np.ndarray | None, heads: int
+) -> list[np.ndarray]:
     """`blocks`, `rows` and `is_one_block`. `rows` counts up, then lists masked sequences' keys."""
     blocks: list[list[int]] = []
-    rows, listed = [np.arange(offsets[-1], dtype=INT64)], offsets[-1]
+    rows, listed = [np.arange(tokens, dtype=INT64)], tokens
     # The length of the last block's sequences, if another may join them.
     open_length = 0
     for first, end in pairwise(offsets):
@@ -244,5 +252,8 @@ def _list_blocks(offsets: Sequence[int], keep: np.ndarray | None, heads: int) ->
         step = max(most, _FEWEST_QUERIES)
         blocks += [[row, min(row + step, end), *keys, 1] for row in range(first, end, step)]
         open_length = 0 if masked or step < length else length
-    is_one_block = len(blocks) == 1 and keep is None
+    is_one_block = len(blocks) == 1 and keep is None and offsets[-1] == tokens
+    if offsets[-1] < tokens:
+        # Spare rows have no keys, and get zeros.
+        blocks.append([offsets[-1], tokens, 0, 0, 1])
     return [np.array(blocks, INT64), np.concatenate(rows), np.array(is_one_block)]

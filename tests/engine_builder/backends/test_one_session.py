@@ -1,5 +1,7 @@
 """On the CPU, an encoder's packing, attention and pooling are one ONNX Runtime session."""
 
+import itertools
+
 import pytest
 import torch
 from support.graphs.pass_checks import assert_agrees, engine_of, padded_batch
@@ -78,7 +80,7 @@ def test_padding_is_not_counted_against_the_limit(encoder):
 @pytest.mark.parametrize("length", [3000, 20_000, 100_000])
 def test_a_block_grows_no_faster_than_its_sequence(length):
     heads = 12
-    blocks, rows, _ = attention_loop._list_blocks([0, length], None, heads)
+    blocks, rows, _ = attention_loop._list_blocks([0, length], length, None, heads)
     queries, keys = blocks[:, 1] - blocks[:, 0], blocks[:, 3] - blocks[:, 2]
     assert queries.sum() == len(rows) == length and (keys == length).all()
     assert (queries * keys * heads).max() <= 256 * heads * length
@@ -117,6 +119,16 @@ def test_other_attention_stays_a_step_of_its_own(scores, in_pytorch, tmp_path):
         assert engine.config.plugins == {"jagged_attention": 2}
         assert steps_of(engine).count("jagged_attention") == in_pytorch
         assert_agrees(engine, model, padded_batch(100))
+
+
+def test_layers_in_onnx_runtime_follow_layers_in_pytorch(tmp_path):
+    layers = itertools.cycle([window, hide_padding])
+    model = Toy(scores=lambda *arguments: next(layers)(*arguments))
+    path = export(model, tmp_path / "model.onnx")
+    with engine_of(path, tmp_path, "onnxruntime", max_seq_len=128) as engine:
+        assert steps_of(engine)[2:] == ["jagged_attention", "If"]
+        for batch in (padded_batch(100), right_padded([5], 0)):
+            assert_agrees(engine, model, batch)
 
 
 def test_a_mask_that_is_computed_has_a_program_of_its_own(tmp_path):
