@@ -23,6 +23,7 @@ from ...plugins.attention.t5_buckets import band_from_rule, buckets_from_relativ
 from ..format.dims import Dim
 from ..format.dtypes import BOOL, FP32, INT64
 from ..format.markers import OFFSETS
+from ..graph.conversions import array_from_tensor
 from ..graph.edit import Editor, copy_graph, tidy
 from ..graph.files import graph_from_model
 from ..graph.ir import Graph, Node, Tensor
@@ -214,19 +215,19 @@ def _band(table: np.ndarray, is_bidirectional: bool, max_distance: int) -> np.nd
 
 
 def _listing_step(read: Sequence[str], heads: int, made: Sequence[str]) -> Step:
-    def listed(offsets: Sequence[int], tokens: int, keep: np.ndarray | None) -> list[torch.Tensor]:
-        return [*map(torch.from_numpy, _list_blocks(offsets, tokens, keep, heads))]
-
     # Short texts soon repeat their lengths.
-    remembered = lru_cache(maxsize=64)(listed)
+    remembered = lru_cache(maxsize=64)(_list_blocks)
 
-    def run(offsets: torch.Tensor, rows: torch.Tensor, *mask: torch.Tensor) -> list[torch.Tensor]:
-        keep = mask[0].numpy() if mask else None
-        if keep is None or np.count_nonzero(keep) == keep.size:
-            return remembered(tuple(offsets.tolist()), rows.shape[0], None)
-        return listed(offsets.tolist(), rows.shape[0], keep)
+    def run_arrays(offsets: np.ndarray, rows: np.ndarray, *mask: np.ndarray) -> list[np.ndarray]:
+        if not mask or np.count_nonzero(mask[0]) == len(rows):
+            return remembered(tuple(offsets.tolist()), len(rows), None, heads)
+        return _list_blocks(offsets.tolist(), len(rows), mask[0], heads)
 
-    return Step("listing attention's blocks", read, made, run, "runs on the CPU")
+    def run(*tensors: torch.Tensor) -> list[torch.Tensor]:
+        return [*map(torch.from_numpy, run_arrays(*map(array_from_tensor, tensors)))]
+
+    label = "listing attention's blocks"
+    return Step(label, read, made, run, "runs on the CPU", run_arrays=run_arrays)
 
 
 def _list_blocks(

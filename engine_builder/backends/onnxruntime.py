@@ -1,9 +1,11 @@
 """ONNX Runtime on the CPU, in fp32, between the plugins. Also the other backends' fallback."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from ..errors import BackendError, EngineError, InputError
@@ -52,19 +54,20 @@ def session_step(
         for t in outputs
     ]
 
-    def run(*tensors: torch.Tensor) -> list[torch.Tensor]:
+    def run_arrays(*arrays: np.ndarray) -> list[np.ndarray]:
         try:
-            arrays = session(*map(array_from_tensor, tensors))
+            return session(*arrays)
         except EvaluationError as error:
             kind = InputError if "INVALID_ARGUMENT" in str(error) else EngineError
             raise kind(f"ONNX Runtime failed: {error}") from None
-        results = [*map(tensor_from_array, arrays)]
-        if device == CPU and not any(narrow):
-            return results
-        return [result.to(device, dtype) for result, dtype in zip(results, narrow, strict=True)]
+
+    def run(*tensors: torch.Tensor) -> list[torch.Tensor]:
+        arrays = run_arrays(*(array_from_tensor(tensor.contiguous()) for tensor in tensors))
+        return [tensor_from_array(a).to(device, t) for a, t in zip(arrays, narrow, strict=True)]
 
     read, summary = names(session.inputs), contents(nodes) if len(nodes) > 1 else None
-    return Step(label, read, names(outputs), run, "runs on the CPU", summary=summary)
+    step = Step(label, read, names(outputs), run, "runs on the CPU", summary=summary)
+    return step if any(narrow) else replace(step, run_arrays=run_arrays)
 
 
 def kind_of(node: Node) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -37,6 +37,8 @@ class Step:
     # It costs the host so much that even a large run gains from a CUDA graph.
     slow_to_launch: bool = False
     choices: Sequence[Choice] = ()
+    # The same as `run`, on NumPy arrays. None if it needs PyTorch.
+    run_arrays: Callable[..., Any] | None = None
 
 
 class Program:
@@ -77,6 +79,11 @@ class Program:
     @property
     def graphs_are_costly(self) -> bool:
         return any(step.fork for step in self.steps)
+
+    def on_arrays(self) -> Callable[..., Any] | None:
+        """The same program for NumPy arrays, if every step can take them."""
+        steps = [replace(step, run=step.run_arrays) for step in self.steps if step.run_arrays]
+        return Program(steps, self.inputs, self.outputs) if len(steps) == len(self.steps) else None
 
     def fork(self) -> "Program":
         """A program for one CUDA graph. Run it once at the graph's shapes, then capture it."""

@@ -32,6 +32,7 @@ class InputRules:
         self.checks = [ValueCheck(rule, config.value_rules) for rule in config.value_rules]
         # A rule on a tensor that the model computes is left to the run.
         self._early = [c for c in self.checks if self.layout.shapes.keys() >= set(c.tensors)]
+        self.checks_only_inputs = len(self._early) == len(self.checks)
 
     def sizes(self, inputs: Mapping[str, Shaped]) -> dict[str, int]:
         """The size of each dynamic dimension."""

@@ -72,7 +72,7 @@ def _with_timed_steps(engine: Engine) -> tuple[Engine, Sequence[tuple[str, list[
     def with_timer(step: Step) -> Step:
         steps.append((step.summary or step.label, times := []))
         run = timed(step.run, engine.device, times)
-        return replace(step, run=run, uncapturable="is being timed", fork=None)
+        return replace(step, run=run, uncapturable="is being timed", fork=None, run_arrays=None)
 
     programs = iter(engine.programs)
 

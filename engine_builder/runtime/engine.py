@@ -16,6 +16,7 @@ from ..errors import EngineError, InputError, SerrateError, first_line
 from ..exact_arithmetic import exact_arithmetic, needs_exact_arithmetic
 from ..format.config import EngineConfig
 from ..format.dims import Sizes
+from ..format.layout import Arrays
 from ..graph.conversions import array_from_tensor
 from .generation.generator import Generator
 from .runners.base import Runner, Values
@@ -42,6 +43,8 @@ class Engine:
         self._tensors, self._rules = InputTensors(config.inputs), InputRules(config)
         self._spare: Spare = {}
         self._last_sizes: tuple[list[torch.Size], Sizes] | None = None
+        self._outputs = [info.name for info in config.outputs]
+        self._takes_arrays = bool(runner.run_arrays) and self._rules.checks_only_inputs
         self._lock = threading.Lock()
         self._finished = torch.Event(device) if device.type == "cuda" else None
 
@@ -53,6 +56,8 @@ class Engine:
         Raises `InputError` for invalid inputs, and the engine stays usable. `launched` is called,
         once or twice, when the device has been given the work and before the wait for its results.
         """
+        if self._takes_arrays and (arrays := self._tensors.as_arrays(inputs)):
+            return self._run_arrays(arrays, launched)
         tensors = self._tensors(inputs)
         sizes = self._sizes(tensors)
         checks = ValueChecks(self._rules.checks, sizes, self._spare, launched)
@@ -148,6 +153,18 @@ class Engine:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _run_arrays(self, arrays: Arrays, launched: Callable[[], None] | None) -> dict[str, Any]:
+        """Passing through PyTorch's tensors would add a tenth to a short text's time on a CPU."""
+        sizes = self._rules.sizes(arrays)
+        self._rules.check_values(arrays, sizes)
+        with self._lock:
+            run = self._open_runner().run_arrays
+            assert run is not None
+            outputs = run(arrays, sizes)
+        if launched is not None:
+            launched()
+        return dict(zip(self._outputs, outputs, strict=True))
 
     def _sizes(self, tensors: Values) -> Sizes:
         shapes, last = [tensor.shape for tensor in tensors.values()], self._last_sizes

@@ -63,6 +63,18 @@ class InputTensors:
     def __init__(self, inputs: Sequence[TensorInfo]) -> None:
         self._inputs = {info.name: info for info in inputs}
         self._dtypes = {info.name: TORCH_FROM_NUMPY[np.dtype(info.dtype)] for info in inputs}
+        self._array_types = {info.name: np.dtype(info.dtype) for info in inputs}
+
+    def as_arrays(self, inputs: Mapping[str, Any]) -> dict[str, np.ndarray] | None:
+        """The inputs in the model's order, if they are plain arrays of the right types."""
+        if not isinstance(inputs, dict) or len(inputs) != len(self._array_types):
+            return None
+        arrays = {}
+        for name, dtype in self._array_types.items():
+            array = arrays[name] = inputs.get(name)
+            if type(array) is not np.ndarray or array.dtype != dtype or not array.flags.aligned:
+                return None
+        return arrays
 
     def __call__(self, inputs: Mapping[str, Any]) -> dict[str, torch.Tensor]:
         """The inputs in the model's order, sharing the caller's memory."""

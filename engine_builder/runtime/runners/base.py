@@ -1,12 +1,14 @@
 """What an engine needs of the thing that runs its programs."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 
 from ...backends.program import Program
 from ...format.dims import Sizes
+from ...format.layout import Arrays
 from ..cuda_graphs.cache import GraphCache
 from ..value_checks import ValueChecks
 
@@ -19,6 +21,8 @@ class Runner(ABC):
     # In running order.
     programs: dict[str, Program]
     graph_caches: Sequence[GraphCache] = ()
+    # A run without PyTorch: from checked inputs, in order, to outputs that the caller may keep.
+    run_arrays: Callable[[Arrays, Sizes], Sequence[np.ndarray]] | None = None
 
     @abstractmethod
     def __call__(self, inputs: Values, sizes: Sizes, checks: ValueChecks) -> Values:

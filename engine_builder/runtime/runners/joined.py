@@ -4,6 +4,7 @@ On a CPU, going from program to program would cost a short text a tenth of its t
 spans must be known before the program starts, so this needs a mask that is an input.
 """
 
+from collections.abc import Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -13,7 +14,7 @@ from ...backends.base import Backend
 from ...backends.program import Program
 from ...format.dims import Sizes, parse_dim, size_of
 from ...format.dtypes import BOOL, INT64
-from ...format.layout import BatchLayout
+from ...format.layout import Arrays, BatchLayout
 from ...format.markers import RUNTIME_DOMAIN, TOKENS
 from ...graph.conversions import array_from_tensor
 from ...graph.edit import Editor, copy_graph, redirect, tidy
@@ -81,24 +82,43 @@ def joined_graph(graph: Graph, parts: Parts) -> Graph:
 class JoinedRunner(Runner):
     def __init__(self, graph: Graph, parts: Parts, program: Program, layout: BatchLayout) -> None:
         """`program` is that of `joined_graph`."""
-        self.programs, self._program, self._layout = {MAIN: program}, program, layout
-        self._inputs, self._from_start = names(graph.inputs), parts.from_start
-        self._mask = parts.keep and _mask_input(graph, parts.keep)
-        self._dims = parse_dim(parts.batch), parse_dim(parts.length)
+        self.programs, self._program = {MAIN: program}, program
+        self._inputs, self._mask = (
+            names(graph.inputs),
+            parts.keep and _mask_input(graph, parts.keep),
+        )
+        self._spans = _Spans(self._mask, parts, layout)
+        if on_arrays := program.on_arrays():
+            spans = self._spans
+            # Not through `self`: a cycle would keep a closed engine's weights.
+            self.run_arrays = lambda given, sizes: on_arrays(*given.values(), *spans(given, sizes))
 
     def __call__(self, inputs: Values, sizes: Sizes, checks: ValueChecks) -> Values:
-        mask = array_from_tensor(inputs[self._mask]) if self._mask else None
-        if mask is None or np.count_nonzero(mask) == mask.size:
-            spans = _whole_rows(size_of(self._dims[0], sizes), size_of(self._dims[1], sizes))
-        else:
-            offsets, places = spans_from_mask(keep := mask != 0, self._from_start)
-            spans = [*map(torch.from_numpy, (offsets, places, keep.take(places)))]
-        check_packed_tokens(self._layout, spans[1].shape[0])
+        mask = {self._mask: array_from_tensor(inputs[self._mask])} if self._mask else {}
+        spans = map(torch.from_numpy, self._spans(mask, sizes))
         outputs = self._program(*map(inputs.__getitem__, self._inputs), *spans)
         return inputs | dict(zip(self._program.outputs, outputs, strict=True))
 
 
+class _Spans:
+    """Makes the inputs that `joined_graph` adds."""
+
+    def __init__(self, mask: str | None, parts: Parts, layout: BatchLayout) -> None:
+        self._mask, self._from_start, self._layout = mask, parts.from_start, layout
+        self._dims = parse_dim(parts.batch), parse_dim(parts.length)
+
+    def __call__(self, inputs: Arrays, sizes: Sizes) -> Sequence[np.ndarray]:
+        mask = inputs[self._mask] if self._mask else None
+        if mask is None or np.count_nonzero(mask) == mask.size:
+            spans = _whole_rows(size_of(self._dims[0], sizes), size_of(self._dims[1], sizes))
+        else:
+            offsets, places = spans_from_mask(keep := mask != 0, self._from_start)
+            spans = offsets, places, keep.take(places)
+        check_packed_tokens(self._layout, len(spans[1]))
+        return spans
+
+
 @lru_cache(maxsize=64)
-def _whole_rows(batch: int, length: int) -> list[torch.Tensor]:
+def _whole_rows(batch: int, length: int) -> Sequence[np.ndarray]:
     offsets, tokens = np.arange(batch + 1, dtype=np.int32) * length, batch * length
-    return [*map(torch.from_numpy, (offsets, np.arange(tokens), np.ones(tokens, BOOL)))]
+    return offsets, np.arange(tokens), np.ones(tokens, BOOL)

@@ -1,14 +1,16 @@
 """On the CPU, an encoder's packing, attention and pooling are one ONNX Runtime session."""
 
 import itertools
+from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from support.graphs.pass_checks import assert_agrees, engine_of, padded_batch
 from support.models.text import Encoder, export, tiny_model, tiny_onnx
 from support.models.toy_encoder import Toy, distances, hide, hide_future, hide_padding, t5_bias
 
-from serrate.engine_builder import InputError, load_engine
+from serrate.engine_builder import EngineError, InputError, load_engine
 from serrate.engine_builder.backends import attention_loop
 from serrate.engine_builder.inspection.cli import main as inspect
 
@@ -56,6 +58,52 @@ def test_holes_and_any_cut_into_blocks(encoder, scores, monkeypatch):
     both = {name: torch.cat([whole[name], masked[name], whole[name][:1]]) for name in whole}
     found = assert_agrees(engine, model, both)["last_hidden_state"]
     assert not found[both["attention_mask"] == 0].any()
+
+
+def as_arrays(batch):
+    return {name: tensor.numpy() for name, tensor in batch.items()}
+
+
+def test_arrays_give_what_tensors_give_without_pytorch(encoder, monkeypatch):
+    engine, _, pad = encoder
+    for batch in (right_padded([12], pad), padded_batch(40, pad)):
+        wanted, launches = engine.run(batch)["last_hidden_state"].numpy(), []
+        # In another order, and by columns.
+        arrays = {name: np.asfortranarray(a) for name, a in reversed(as_arrays(batch).items())}
+        with monkeypatch.context() as patch:
+            patch.delattr(torch, "from_numpy")
+            found = engine.run(arrays, launched=partial(launches.append, 1))
+        np.testing.assert_array_equal(found["last_hidden_state"], wanted, strict=True)
+        assert launches
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"input_ids": np.full((1, 3), -1)}, r"found -1 at \[0, 0\] in 'input_ids'"),
+        ({"input_ids": np.ones((1, 3), np.int32)}, "'input_ids' is int32 but must be int64"),
+        ({"input_ids": np.ones((1, 4), np.int64)}, "give them the same size"),
+        ({"attention_mask": np.full((1, 3), 2)}, "a mask holds only 0 and 1"),
+        ({"types": np.ones((1, 3), np.int64)}, "'types' is not an input"),
+    ],
+)
+def test_bad_arrays_are_refused(encoder, changes, message):
+    with pytest.raises(InputError, match=message):
+        encoder[0].run(as_arrays(right_padded([3], 0)) | changes)
+
+
+def test_arrays_are_the_callers_own_and_outlive_the_engine(tmp_path):
+    model = Toy(head=lambda _, hidden, mask: (hidden, hidden))
+    path = export(model, tmp_path / "model.onnx", output_names=["a", "b"])
+    batch = right_padded([5], 0)
+    with engine_of(path, tmp_path, "onnxruntime") as engine:
+        wanted = assert_agrees(engine, model, batch)["a"].numpy()
+        a, b = engine.run(as_arrays(batch)).values()
+        engine.run(as_arrays(right_padded([2, 3], 0)))
+    with pytest.raises(EngineError, match="is closed"):
+        engine.run(as_arrays(batch))
+    a[...] = 0
+    np.testing.assert_array_equal(b, wanted)
 
 
 def test_two_threads_share_a_run(encoder):
