@@ -10,6 +10,7 @@ from .harness.job import Job
 from .harness.preload import has_gpu, preload
 from .harness.results import Recorder, is_wrong
 from .harness.runner import Runner
+from .harness.spells import calibrate
 from .parts import jobs_by_part
 from .tables.chart import draw_chart
 from .tables.pages import page_with_tables, read_parts
@@ -56,6 +57,8 @@ def _run(options: argparse.Namespace) -> bool:
     recorder = Recorder(options.results or RESULTS, names)
     device = "cuda" if has_gpu() else "cpu"
     preload()
+    if device == "cuda":
+        calibrate()
     with tempfile.TemporaryDirectory(prefix="serrate-benchmarks-") as folder:
         runner = Runner(list(jobs.values()), Path(folder), device, options.processes, recorder.add)
         finished = runner.run(options.seconds, _SECONDS_ALONE)

@@ -10,6 +10,7 @@ from .models.cpu import cpu
 from .models.dlrm import Clicks, dlrm_build, dlrm_compiled, dlrm_engine, dlrm_reference
 from .models.encoders import WORKLOADS, Workload
 from .models.engines import Build, build_from_stock, export_stock, memory, run_engine
+from .models.media import media_jobs
 from .models.packed_baseline import packed_baseline
 from .models.peers import compiled, eager
 from .models.pruned import build_pruned, export_pruned, run_pruned
@@ -113,11 +114,14 @@ def jobs_by_part(tiny: bool) -> dict[str, list[Job]]:
             hardware,
         ],
         **embedder_parts(tiny),
+        "media": media_jobs(tiny),
         "ranker": ranker_jobs(tiny),
         "dlrm": dlrm_jobs(tiny),
         "tensorrt": [
             *_timed(on_tensorrt),
             *_timed(in_fp16),
+            # The README compares this backend with the stock file, so both are timed in one run.
+            *_timed(replace(base, check=False, tag="beside")),
             *_stock_tensorrt(base),
             _served(on_tensorrt, on_tensorrt, in_fp16),
             hardware,

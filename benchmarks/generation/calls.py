@@ -12,9 +12,10 @@ from serrate import engine_builder  # pyright: ignore[reportMissingImports]
 
 from ..harness.job import Bench, Row
 from ..harness.measure import quantiles, seconds_of
+from ..harness.spells import median_valid_run
 from .seeded import Work, build_seeded
 
-_RUNS = 5
+_CALLS = 5
 # Kernels compile in the first call, and CUDA graphs are captured in the next.
 _WARM_UPS = 3
 _ITEM_TOKENS = 4
@@ -26,7 +27,10 @@ def _timed(call: Callable[[], Any], device: str) -> Row:
         if device == "cuda":
             torch.cuda.synchronize()
 
-    return quantiles([seconds_of(whole) for _ in range(_RUNS)])
+    def run() -> Row:
+        return quantiles([seconds_of(whole) for _ in range(_CALLS)])
+
+    return run() if device == "cpu" else median_valid_run(run, 1)
 
 
 def _step_bytes(work: Work, batch: int) -> int:

@@ -11,9 +11,10 @@ import numpy as np
 import torch
 
 from .job import Row
+from .spells import median_valid_run
 
 _QUANTILES = {"p20_us": 0.2, "median_us": 0.5, "p80_us": 0.8}
-_LEAST_RUNS = 7
+_LEAST_CALLS = 3
 
 
 def seconds_of(function: Callable[[], Any]) -> float:
@@ -26,18 +27,22 @@ def quantiles(seconds: Sequence[float]) -> Row:
     return {key: round(float(np.quantile(seconds, q)) * 1e6, 1) for key, q in _QUANTILES.items()}
 
 
-def timed(function: Callable[[], Any], device: str) -> Row:
-    """`function` must have run once already."""
+def timed(function: Callable[[], Any], device: str, runs: int = 3) -> Row:
+    """The median of so many valid runs. `function` must have run once already."""
     if device == "cpu":
         return quantiles([seconds_of(function)])
     from triton.testing import do_bench
 
     torch.cuda.synchronize()
     once = seconds_of(lambda: (function(), torch.cuda.synchronize()))
-    # do_bench's 100 ms would give a slow peer a single run.
-    milliseconds = max(100, int(1e3 * once * _LEAST_RUNS))
-    times: Any = do_bench(function, rep=milliseconds, return_mode="all")
-    return quantiles([value / 1e3 for value in times])
+    # do_bench's 100 ms would give a slow peer a single call.
+    milliseconds = max(100, int(1e3 * once * _LEAST_CALLS))
+
+    def run() -> Row:
+        times: Any = do_bench(function, rep=milliseconds, return_mode="all")
+        return quantiles([value / 1e3 for value in times])
+
+    return median_valid_run(run, runs)
 
 
 def in_turns(takes: Mapping[Any, Callable[[], Row]], rounds: int, by: str) -> dict[Any, Row]:

@@ -61,7 +61,7 @@ def run_pruned(bench: Bench, name: str, workloads: Sequence[Workload]) -> None:
         for workload, (exact, own) in zip(workloads, answers, strict=True):
             inputs = workload.inputs(SIZES[name], bench.device)
             calls = {sparsity: partial(engine.run, inputs) for sparsity, engine in engines.items()}
-            takes = {key: partial(timed, call, bench.device) for key, call in calls.items()}
+            takes = {key: partial(timed, call, bench.device, 1) for key, call in calls.items()}
             times = in_turns(takes, _ROUNDS, "median_us")
             for sparsity, call in calls.items():
                 result = call()[OUTPUT][inputs["attention_mask"].bool()]

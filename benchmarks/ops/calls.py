@@ -28,5 +28,5 @@ def copy_call(moved_bytes: int, device: str) -> Call:
 def time_call_and_replay(bench: Bench, contenders: Sequence[Contender]) -> None:
     with bench.alone():
         for row, call, replay in contenders:
-            called = timed(call, bench.device)["median_us"]
+            called = timed(call, bench.device, runs=1)["median_us"]
             bench.record(**row, **timed(replay, bench.device), called_us=called)

@@ -127,6 +127,20 @@ def _ranker(parts: Parts) -> Lines:
         ]
 
 
+def _media(parts: Parts) -> Lines:
+    yield [
+        *("Size", "Eager", "`torch.compile`", "Serrate", "Speed-up over eager"),
+        *("Over `torch.compile`", "Error", "Eager's error"),
+    ]
+    results, contenders = parts["media"], ("eager", "torch.compile", TORCH_ENGINE)
+    for name in sorted(workloads_in(results.rows)):
+        *peers, ours = times = [median_us(results, name, each) for each in contenders]
+        yield [
+            *(name, *map(number, times), *(quotient(peer, ours) for peer in peers)),
+            *(error_of(fastest(results, name, each)) for each in (TORCH_ENGINE, "eager")),
+        ]
+
+
 def _cpu(parts: Parts) -> Lines:
     yield [
         *(
@@ -158,6 +172,7 @@ MODEL_TABLES = {
     "other_models": _other_models,
     "builds": _builds,
     "memory": _memory,
+    "media": _media,
     "ranker": _ranker,
     "cpu": _cpu,
 }

@@ -36,7 +36,8 @@ from ..graph.walk import (
 
 _MATMULS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum")
 # These give their first input's type and do no arithmetic.
-_MOVES = RESHAPES | SHAPE_READERS | {"Transpose", "Slice", "Split", "Gather", "Expand", "Relu"}
+_MOVES = RESHAPES | SHAPE_READERS | {"Transpose", "Slice", "Split", "Gather", "Expand"}
+_MOVES |= {"Relu", "MaxPool"}
 _PERIODIC = ("Sin", "Cos", "Tan")
 # What a sample's peak is scaled to. fp16 ends 32 times higher, for inputs unlike the samples.
 _FP16_PEAK = 2048.0

@@ -222,6 +222,20 @@ CASES = {
         "Linear",
         "Linear",
     ),
+    "a residual block of convolutions": Case(
+        "T[n, 8, 3, 2] x, T[16, 8, 1, 1] w0, T[16, 4, 3, 3] w1, T[16] wb, T[16, 1, 1] wg",
+        """a = Conv(x, w0, wb)  r = Relu(a)  b = Conv<pads = [1, 1, 1, 1], group = 4>(r, w1, wb)
+        c = Mul(b, wg)  d = Add(c, r)  e = Relu(d)
+        p = MaxPool<kernel_shape = [2, 2], pads = [1, 1, 1, 1]>(e)  y0 = Tanh(p)""",
+        "Transpose Linear Transpose Conv Transpose Rows Transpose MaxPool Transpose Tanh Transpose",
+    ),
+    "one-pixel kernels that are no matmul": Case(
+        "T[n, 4, 3, 3] x, T[4, 4, 1, 1] w0, T[4, 2, 1, 1] w1, T[3] z",
+        """y0 = Conv<strides = [1, 2]>(x, w0)  y1 = Conv<pads = [0, 0, 1, 0]>(x, w0)
+        a = Conv<group = 2>(x, w1)  y2 = Add(a, z)""",
+        "Conv Conv Conv Add" + " Transpose" * 6,
+        outputs=3,
+    ),
     "residual": Case(SQUARE, RESIDUAL, "Linear Rows Linear"),
     "the residual is an input": Case(
         SQUARE, rms_norm("x", "h") + "p = MatMul(h, w1)  y0 = Add(p, x)", "Rows Linear"

@@ -73,6 +73,18 @@ def gelu_tanh(x):
 
 
 @triton.jit
+def store_in_strips(out, m, n, tile):
+    """Stores a tile that is wider than the blocks of the descriptor `out`."""
+    if tile.shape[1] == out.block_shape[1]:
+        out.store([m, n], tile)
+    else:
+        HALF: tl.constexpr = tile.shape[1] // 2
+        left, right = tile.reshape(tile.shape[0], 2, HALF).permute(0, 2, 1).split()
+        store_in_strips(out, m, n, left)
+        store_in_strips(out, m, n + HALF, right)
+
+
+@triton.jit
 def prefetch(base_ptr, start, end, LINES: tl.constexpr):
     """Asks for 16-bit elements [start, end) to be brought to the L2 cache."""
     lines = base_ptr + tl.minimum(start + tl.arange(0, LINES) * 64, end - 1)

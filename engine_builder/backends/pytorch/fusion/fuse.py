@@ -8,6 +8,7 @@ from ....graph.ir import Graph, Node
 from ....graph.walk import is_constant, names, producer, used_outside, variables
 from . import linears
 from .attention import find_attention
+from .channels_last import put_channels_last
 from .formulas import Term, formula_from_terms, term_from_node
 from .idioms import replace_idioms
 from .linears import allow_column_major, replace_sparse_calls
@@ -24,6 +25,8 @@ def fuse_graph(graph: Graph, host: Container[str], target: Target) -> None:
     replace_idioms(graph, host)
     find_attention(graph, host)
     replace_sparse_calls(graph, host)
+    if target != "cpu":
+        put_channels_last(graph, host)
     linears.find_linears(graph, host)
     if target == "cpu":
         linears.absorb_activations(graph)

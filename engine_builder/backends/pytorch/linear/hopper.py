@@ -16,6 +16,8 @@ from .method import Candidate, Matmul
 # Two programs fit on a multiprocessor, so one's epilogue overlaps the other's matmuls. On an H200
 # a 16384 x 4096 x 768 gate takes 145 us, against 194 for cuBLAS and a row kernel.
 _BLOCK_M, _BLOCK_N, _BLOCK_K, _WARPS, _STAGES, _RESIDENT = 128, 128, 64, 4, 3, 2
+# A result passes through shared memory so many columns at a time, or two programs would not fit.
+_STRIP = 64
 # For few rows.
 _SMALL_BLOCK_M = 64
 _MOST_ROWS = 128
@@ -52,7 +54,7 @@ def _epilogue_kernel(formula: Formula, depth: int, has_bias: bool) -> Any:
         f"for k in range(0, {depth}, {_BLOCK_K}):",
         "    total = tl.dot(x.load([m, k]), weight.load([n, k]).T, total)",
         *epilogue_lines(formula, has_bias),
-        f"out.store([m, n // {parts}], result.to(out.dtype))",
+        f"store_in_strips(out, m, n // {parts}, result.to(out.dtype))",
     ]
     body = [
         "tiles = tl.cdiv(rows, BLOCK_M) * tl.cdiv(N, BLOCK_N)",
@@ -85,7 +87,7 @@ def epilogue_matmul(formula: Formula, weight: torch.Tensor, bias: torch.Tensor |
                 TensorDescriptor.from_tensor(x, [_BLOCK_M, _BLOCK_K]),
                 described,
                 bias,
-                TensorDescriptor.from_tensor(out, [_BLOCK_M, _BLOCK_N * width // columns]),
+                TensorDescriptor.from_tensor(out, [_BLOCK_M, _STRIP]),
                 *scalars,
                 rows,
                 num_warps=_WARPS,

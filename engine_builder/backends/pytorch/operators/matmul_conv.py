@@ -147,9 +147,12 @@ def _max_pool(
 ) -> Tensor:
     rank = len(kernel_shape)
     strides, dilations = strides or [1] * rank, dilations or [1] * rank
-    x = _padded(x, *_padding(x, kernel_shape, strides, dilations, pads, auto_pad), -math.inf)
+    before, after = _padding(x, kernel_shape, strides, dilations, pads, auto_pad)
+    # PyTorch pads without a copy, but only both sides alike, and by up to half the kernel.
+    if before != after or 2 * max(before) > min(kernel_shape):
+        x, before = _padded(x, before, after, -math.inf), [0] * rank
     pool = getattr(functional, f"max_pool{rank}d")
-    return pool(x, kernel_shape, strides, 0, dilations, bool(ceil_mode))
+    return pool(x, kernel_shape, strides, before, dilations, bool(ceil_mode))
 
 
 def _is_dilated(dilations: Sequence[int] | None) -> bool:
