@@ -15,7 +15,7 @@ _PEERS = {
 }
 # Each model's name in the docs, and the parts that hold its results.
 _MODELS = {
-    "t5-base": ("Flan-T5-base", ("encoder", "tensorrt")),
+    "t5-base": ("Flan-T5-base", ("tensorrt",)),
     "bert-base": ("BERT-base", ("bert",)),
     "modernbert-base": ("ModernBERT-base", ("embedders",)),
     "qwen3-0.6b": ("Qwen3-0.6B", ("embedders",)),

@@ -87,6 +87,8 @@ def _builds(parts: Parts) -> Lines:
     ]
     for part in ("encoder", "tensorrt", "mpnet", "xxl"):
         for build in parts[part].where(stage="build"):
+            if build["engine"].endswith("beside"):
+                continue
             load = next(iter(parts[part].where(stage="load", engine=build["engine"])), {})
             model, backend, precision = str(build["engine"]).split()[:3]
             flag = "" if build["checked"] else ", `--no-check`"

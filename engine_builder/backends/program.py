@@ -37,6 +37,8 @@ class Step:
     # It costs the host so much that even a large run gains from a CUDA graph.
     slow_to_launch: bool = False
     choices: Sequence[Choice] = ()
+    # The GPU memory that each fork holds.
+    fork_bytes: int = 0
 
 
 class Program:
@@ -77,6 +79,10 @@ class Program:
     @property
     def graphs_are_costly(self) -> bool:
         return any(step.fork for step in self.steps)
+
+    @property
+    def fork_bytes(self) -> int:
+        return sum(step.fork_bytes for step in self.steps)
 
     def fork(self) -> "Program":
         """A program for one CUDA graph. Run it once at the graph's shapes, then capture it."""

@@ -145,6 +145,8 @@ def narrow(graph: Graph, dtype: np.dtype, peaks: Mapping[str, float]) -> int:
             wanted = dtype if fits else FP32
         elif floats == [0] and (node.op in _MOVES or node.domain == RUNTIME_DOMAIN):
             wanted = first.dtype
+        elif node.op == "Concat" and all(tensor.dtype == dtype for tensor in node.inputs):
+            wanted = dtype
         elif node.op == "Add" and _adds_narrow(node, projections, dtype):
             wanted = dtype
             if any(map(is_constant, node.inputs)):

@@ -16,7 +16,7 @@ from ..jagged.sequences import check_rows
 from ..op import Op, Spec, Tensors, allocate
 from .call import MAX_ROWS
 from .jagged_attention import JAGGED_ATTENTION, check_terms, fill_band
-from .paged_call import PROGRAMS, TILE_ROWS, PagedCall
+from .paged_call import SPLIT_ROWS, PagedCall
 from .paged_cpu import attend_to_pages
 from .write_pages import check_pages
 
@@ -50,7 +50,7 @@ def _check(*arguments: Any) -> None:
 def _scratch(*arguments: Any) -> list[Spec]:
     call = PagedCall(*arguments)
     # The offsets' faults. Then each split's weighted values, with the logarithm of its weights.
-    partial = (PROGRAMS * TILE_ROWS, call.pages.shape[3] - call.q.shape[2] + 1)
+    partial = (SPLIT_ROWS, call.pages.shape[3] - call.q.shape[2] + 1)
     specs = [Spec((1,), torch.int32), Spec(partial, torch.float32)]
     return specs + ([Spec((call.q.shape[1], call.band.width), torch.float32)] if call.band else [])
 

@@ -7,10 +7,9 @@ import torch
 from .call import AttentionCall
 from .t5_buckets import Band, band_from_rule
 
-# Long caches are split until there are this many programs, two for each multiprocessor of an H100.
-PROGRAMS = 264
-# No tile has more rows than this.
-TILE_ROWS = 64
+# Long caches are split until all the tiles have this many rows. That gives each of an H100's
+# multiprocessors two tiles of 64, or eight of 16.
+SPLIT_ROWS = 132 * 128
 
 
 class PagedCall(NamedTuple):

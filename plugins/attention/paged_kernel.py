@@ -1,7 +1,7 @@
 """Writes a paged cache, and attends to it.
 
 A program takes the query heads that share a key head, for as many queries as fit a tile, so a
-decoding step reads each key once. That step is bound by memory, and its idle rows cost nothing.
+decoding step reads each key once. That step is bound by memory, so it has small tiles of one warp.
 Where there are too few programs to fill the GPU, each tile's keys are split among several, and
 `join_kernel` adds up their results.
 """
@@ -21,15 +21,17 @@ from ..jagged.tiles_kernel import WINDOW, find_tile, launch_offsets_check, tile_
 from ..launcher import cdiv, dot_precision, launch_kernel
 from .attention_kernel import _bias as band_tile
 from .call import MAX_ROWS
-from .paged_call import PROGRAMS, TILE_ROWS, PagedCall
+from .paged_call import SPLIT_ROWS, PagedCall
 from .softmax_kernel import LOG2_E, empty_sums, rows_of_heads
-from .tuning import padded
+from .tuning import Tuning, padded
 
 # A cache of up to this many keys is read by one program sooner than a second kernel starts.
-_NOT_WORTH_SPLITTING = 512
+_NOT_WORTH_SPLITTING = 128
 _MOST_SPLITS = 32
-# Up to this many programs leave the GPU room to start the next kernel beside them.
-_FEW_PROGRAMS = 512
+# With up to this many queries a sequence on average, a call counts as a decoding step.
+_STEP_QUERIES = 4
+# Up to this many warps leave the GPU room to start the next kernel beside them.
+_FEW_WARPS = 2048
 
 
 class Constants(NamedTuple):
@@ -108,7 +110,7 @@ def launch_write(
         write_kernel,
         (rows, cdiv(heads, block_h), 1),
         (pages, k, v, slots.contiguous()),
-        (*k_strides, *v_strides, pages.shape[0] * pages.shape[1], int(rows <= _FEW_PROGRAMS)),
+        (*k_strides, *v_strides, pages.shape[0] * pages.shape[1], int(4 * rows <= _FEW_WARPS)),
         (heads, d, dv, block_h, block_d, overlap),
         num_warps=4,
         launch_pdl=overlap,
@@ -268,27 +270,29 @@ def _can_overlap() -> bool:
     return triton_architecture() == 90 and not triton_interprets()
 
 
-def _configure(call: PagedCall) -> tuple[Constants, int]:
-    """The constants, and the stages of the loop. Off Hopper all fit 99 KiB of shared memory."""
-    (_, heads, d), (_, page_size, key_heads, width) = call.q.shape, call.pages.shape
-    group, widest, overlap = heads // key_heads, padded(max(d, width - d)), _can_overlap()
+def _tunings(call: PagedCall) -> tuple[Tuning, Tuning]:
+    """For prompts, and for steps. All fit 99 KiB of shared memory."""
+    d = call.q.shape[2]
+    widest = padded(max(d, call.pages.shape[3] - d))
     if call.q.dtype == torch.float32:
-        block_m, block_n, stages = (32, 32, 1) if widest <= 64 else (16, 16, 1)
-    elif widest <= 128:
-        # Two of the stages go to the page table, whose entries the keys' addresses wait for.
-        block_m, block_n, stages = TILE_ROWS, 64, 5 if overlap else 3
-    else:
-        block_m, block_n, stages = 32, 32, 3
+        return (Tuning(32, 32, 4, 1) if widest <= 64 else Tuning(16, 16, 4, 1),) * 2
+    if widest > 128:
+        return (Tuning(32, 32, 4, 3),) * 2
+    # On an H200, a step of 64 sequences of 512 keys took 29 us with the second tiles, and 53 with
+    # tiles of 64.
+    return Tuning(64, 64, 4, 3), Tuning(16, 32, 1, 3)
+
+
+def _constants(call: PagedCall, tuning: Tuning) -> Constants:
+    (_, heads, d), (_, page_size, key_heads, width) = call.q.shape, call.pages.shape
+    group, (block_m, block_n) = heads // key_heads, tuning[:2]
     # A tile reads the band of one head.
     most_heads = 1 if call.band else min(group, block_m)
     tile_heads = next(size for size in range(most_heads, 0, -1) if group % size == 0)
     terms = (*call.terms().window, *(call.band or (0, 0)), float(call.softcap))
     blocks = (padded(d), padded(width - d), block_m, block_n, block_m // tile_heads, tile_heads)
-    sizes, precision = (
-        (heads, group, d, width - d, page_size),
-        dot_precision(call.q.dtype, "tf32x3"),
-    )
-    return Constants(*sizes, *terms, precision, *blocks, overlap), stages
+    sizes = (heads, group, d, width - d, page_size)
+    return Constants(*sizes, *terms, dot_precision(call.q.dtype, "tf32x3"), *blocks, _can_overlap())
 
 
 def launch_attention(
@@ -300,31 +304,37 @@ def launch_attention(
     settled: bool,
 ) -> None:
     """`settled` says that no kernel in flight writes the offsets or the lengths."""
-    (q, q_strides), (constants, stages) = rows_of_heads(call.q), _configure(call)
+    q, q_strides = rows_of_heads(call.q)
     settled = settled and call.offsets.is_contiguous() and call.lengths.is_contiguous()
     pages, offsets, table, lengths = (tensor.contiguous() for tensor in call[1:5])
     slopes = None if call.alibi_slopes is None else call.alibi_slopes.contiguous()
     (rows, heads, _), sequences = q.shape, lengths.shape[0]
+    tunings = _tunings(call)
+    tuning, spare = tunings[::-1] if rows <= _STEP_QUERIES * sequences else tunings
+    constants = _constants(call, tuning)
     capacity = min(table.shape[1] * constants.page_size, MAX_ROWS // 2)
     programs = tile_count(rows, offsets, constants.tile_queries) * (heads // constants.tile_heads)
     splits = 1
     if capacity > _NOT_WORTH_SPLITTING:
-        splits = max(1, min(PROGRAMS // programs, cdiv(capacity, constants.block_n), _MOST_SPLITS))
+        room = min(SPLIT_ROWS // (programs * tuning.block_m), cdiv(capacity, tuning.block_n))
+        splits = max(1, min(room, _MOST_SPLITS))
     # 1 lets the next kernel start early. 2 also finds the tile while the last kernel still runs.
-    head_start = (programs * splits <= _FEW_PROGRAMS) * (1 + (settled and sequences < WINDOW.value))
+    is_few = programs * splits * tuning.warps <= _FEW_WARPS
+    head_start = is_few * (1 + (settled and sequences < WINDOW.value))
     sizes = (sequences, rows, pages.shape[0], table.shape[1], capacity)
     launch_offsets_check(faults, offsets, rows)
-    launch_kernel(
-        paged_attention_kernel,
-        (programs, splits, 1),
-        (out, partial, q, pages, offsets, faults, table, lengths, band_values, slopes),
-        (*q_strides, *sizes, float(call.scale), head_start),
-        (constants,),
-        num_warps=4,
-        num_stages=stages,
-        launch_pdl=constants.overlap,
-    )
-    # With no splits the grid is empty, which runs nothing but has the kernel compiled in good time.
+    # An empty grid runs nothing, but has its kernel compiled before another batch needs it.
+    for count, each in ((0, spare), (programs, tuning)):
+        launch_kernel(
+            paged_attention_kernel,
+            (count, splits, 1),
+            (out, partial, q, pages, offsets, faults, table, lengths, band_values, slopes),
+            (*q_strides, *sizes, float(call.scale), head_start),
+            (_constants(call, each),),
+            num_warps=each.warps,
+            num_stages=each.stages,
+            launch_pdl=constants.overlap,
+        )
     launch_kernel(
         join_kernel,
         (rows * heads * (splits > 1), 1, 1),

@@ -26,7 +26,8 @@ _MOST_SPECIALISED = 64
 _MOST_MET = 512
 # A context gains about 0.9 kB a run. Replacing it loses 0.7 MB for good, so that must be rare.
 _MOST_RUNS = 2**16
-
+# On an H200, a context of TensorRT-RTX 1.4 holds this much of the GPU, however small its plan.
+_CONTEXT_BYTES = 72 * 2**20
 
 # A larger file is from a server that met ever new shapes, and is not worth loading.
 _MOST_SAVED_BYTES = 2**28
@@ -118,24 +119,27 @@ class Plan:
                 f"{sorted({*self.inputs, *self.outputs})}; build the engine again"
             )
         self.types = [torch_types(trt)[engine.get_tensor_dtype(name)] for name in self.outputs]
-        # All but the last, which a run takes if no other fits.
+        count = engine.num_optimization_profiles
         self._profiles = [
             [[*map(tuple, engine.get_tensor_profile_shape(name, index))] for name in self.inputs]
-            for index in range(engine.num_optimization_profiles - 1)
+            for index in range(count if count > 1 else 0)
         ]
         self._specialised: set[Shapes] = set()
         # TensorRT refuses the null address of an empty tensor.
         self.spare = torch.empty(ALIGNMENT, dtype=torch.uint8, device=device)
 
     def profile_for(self, shapes: Shapes) -> int:
-        for index, corners in enumerate(self._profiles):
+        """One for these shapes alone, or the first that fits. TensorRT says if none does."""
+        fitting = [
+            (any(smallest != largest for smallest, _, largest in corners), index)
+            for index, corners in enumerate(self._profiles)
             if all(
                 least <= size <= most
                 for shape, (smallest, _, largest) in zip(shapes, corners, strict=True)
                 for least, size, most in zip(smallest, shape, largest, strict=True)
-            ):
-                return index
-        return len(self._profiles)
+            )
+        ]
+        return min(fitting)[1] if fitting else 0
 
     def may_specialise(self, shapes: Shapes) -> bool:
         if len(self._specialised) < _MOST_SPECIALISED:
@@ -146,7 +150,8 @@ class Plan:
         def fork() -> Run:
             return _Runner(self, for_graph=True)
 
-        return Step(self.label, self.inputs, self._given, _Runner(self, False), fork=fork)
+        run, held = _Runner(self, False), _CONTEXT_BYTES * self.factory.remembers_shapes
+        return Step(self.label, self.inputs, self._given, run, fork=fork, fork_bytes=held)
 
 
 @dataclass

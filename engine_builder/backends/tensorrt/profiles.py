@@ -20,10 +20,14 @@ _ENDS = ("min", "opt", "max")
 def profiles_from_ranges(
     ranges: Ranges, compiles_per_shape: bool, limits: Limits | None = None
 ) -> list[Ranges]:
-    """A run takes the first that fits. Together they cover every size within the token budget."""
+    """Together they cover every size within the token budget. `Plan.profile_for` picks one."""
     tokens = ranges.get(TOKENS.name)
     if tokens is not None and tokens.opt > _SHORT.max:
-        return [{**ranges, TOKENS.name: _FIXED if compiles_per_shape else _SHORT}, ranges]
+        if compiles_per_shape:
+            # A context for a later profile also holds the first one's GPU memory, and most CUDA
+            # graphs take the general one.
+            return [ranges, {**ranges, TOKENS.name: _FIXED}]
+        return [{**ranges, TOKENS.name: _SHORT}, ranges]
     return [ranges] if tokens is not None or limits is None else _by_batch(ranges, limits)
 
 

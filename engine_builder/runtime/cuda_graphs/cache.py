@@ -20,6 +20,8 @@ _HITS_TO_CAPTURE, _HITS_TO_EVICT = 2, 64
 _REMEMBERED = 4096
 # PyTorch hands out its streams in a ring of this many.
 _STREAMS = 32
+# The most of the GPU's memory that the forks of one program may hold.
+_FORK_SHARE = 1 / 8
 
 
 @dataclass
@@ -76,7 +78,14 @@ class GraphCache:
         self._program, self._rule, self._pool = program, rule, torch.cuda.graph_pool_handle()
         self._graphs: OrderedDict[tuple[int, ...], Captured] = OrderedDict()
         self._hits: Counter[tuple[int, ...]] = Counter()
-        for bucket in rule.at_load:
+        self._most = rule.most
+        if program.fork_bytes:
+            room = _FORK_SHARE * torch.cuda.get_device_properties(device).total_memory
+            self._most = min(rule.most, max(1, int(room / program.fork_bytes)))
+        if len(rule.at_load) > self._most:
+            # The largest buckets gain least from a graph, but must be warm.
+            program(*rule.inputs(rule.at_load[0], ()))
+        for bucket in rule.at_load[-self._most :]:
             self._capture(bucket, ())
 
     def __len__(self) -> int:
@@ -98,7 +107,7 @@ class GraphCache:
         if rare and (other := self._rule.stand_in(bucket, others)):
             self._graphs.move_to_end(key := tuple(other.values()))
             return self._graphs[key]
-        if self._hits[key] < (_HITS_TO_CAPTURE if len(self) < self._rule.most else _HITS_TO_EVICT):
+        if self._hits[key] < (_HITS_TO_CAPTURE if len(self) < self._most else _HITS_TO_EVICT):
             return None
         if not self._rule.fits(bucket):
             self._hits[key] = -_REMEMBERED
@@ -126,7 +135,7 @@ class GraphCache:
         captured = Captured(graph, program, bucket, inputs, [*map(_unowned, outputs)])
         self._graphs[tuple(bucket.values())] = captured
         # Only now, as the pool must always hold a graph.
-        if len(self) > self._rule.most:
+        if len(self) > self._most:
             self._graphs.popitem(last=False)
             self._hits.clear()
         return captured

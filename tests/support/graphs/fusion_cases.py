@@ -236,6 +236,24 @@ CASES = {
         "Conv Conv Conv Add" + " Transpose" * 6,
         outputs=3,
     ),
+    "a bias, a residual and a norm": Case(
+        "T[n, 264] x, T[264, 264] w0, T[264, 264] w1, T[264] wb, T[264] wg",
+        """r = MatMul(x, w0)  a = Relu(r)  p = Gemm(a, w1, wb)  s = Add(p, a)
+        y0 = LayerNormalization(s, wg)""",
+        "Linear Linear Rows",
+    ),
+    "a biased matmul is doubled": Case(
+        "T[n, 8] x, T[8, 8] w0, T[8] wb, T[8] wg",
+        "p = Gemm(x, w0, wb)  s = Add(p, p)  y0 = LayerNormalization(s, wg)",
+        "Linear Rows",
+    ),
+    "weighted sums": Case(
+        "float[n, 5, 8] x, float[n, 5, 1] m, float[n, 1, 8] z",
+        f"""{ints(second=[1])} a = Mul(m, x)  y0 = ReduceSum<keepdims = 0>(a, second)
+        b = Mul(x, z)  y1 = ReduceSum(b, second)""",
+        "Transpose MatMul Reshape Mul ReduceSum",
+        outputs=2,
+    ),
     "residual": Case(SQUARE, RESIDUAL, "Linear Rows Linear"),
     "the residual is an input": Case(
         SQUARE, rms_norm("x", "h") + "p = MatMul(h, w1)  y0 = Add(p, x)", "Rows Linear"

@@ -61,7 +61,7 @@ def gelu_erf(x):
     size = tl.minimum(tl.abs(x), 6.0)
     power = 0.00785398285 + size * (-0.00069922764 + size * 2.50421055e-05)
     power = -1.15112886 + size * (-0.459013941 + size * (-0.0530705417 + size * power))
-    return tl.where(x < 0, 0.0, x) - size * tl.exp2(size * power - 0.999999548)
+    return tl.maximum(x, 0.0, tl.PropagateNan.ALL) - size * tl.exp2(size * power - 0.999999548)
 
 
 @triton.jit

@@ -14,6 +14,7 @@ from .idioms import replace_idioms
 from .linears import allow_column_major, replace_sparse_calls
 from .nodes import Linear, Target, plan_of, replace_nodes, substitute
 from .rotations import replace_rotations
+from .weighted_sums import replace_weighted_sums
 
 # Alone, any other node is a single PyTorch kernel already, which needs no compiling.
 _WORTH_ALONE = ("LayerNormalization", "RMSNormalization", "Gather", "Gelu", "Relu")
@@ -27,6 +28,7 @@ def fuse_graph(graph: Graph, host: Container[str], target: Target) -> None:
     replace_sparse_calls(graph, host)
     if target != "cpu":
         put_channels_last(graph, host)
+        replace_weighted_sums(graph, host)
     linears.find_linears(graph, host)
     if target == "cpu":
         linears.absorb_activations(graph)
@@ -37,7 +39,7 @@ def fuse_graph(graph: Graph, host: Container[str], target: Target) -> None:
     if target == "hopper":
         linears.split_gates(graph)
     linears.merge_linears(graph)
-    # cuBLAS adds either a bias or a residual. With both, the next row kernel adds the residual.
+    linears.defer_biases(graph)
     linears.absorb_operands(graph, ("Add",), with_bias=False)
     find_clusters(graph, host)
     if target == "hopper":

@@ -129,6 +129,28 @@ def absorb_activations(graph: Graph) -> None:
     tidy(graph)
 
 
+def defer_biases(graph: Graph) -> None:
+    """(x W + b) + residual becomes (x W + residual) + b, where only a norm reads the sum.
+
+    cuBLAS adds either a bias or a residual. The norm's kernel then reads one tensor, not two.
+    """
+    editor = Editor(graph)
+    for node, plan in _plain_linears(graph):
+        part, add = plan.parts[0], last_reader(graph, node.outputs[0])
+        if len(plan.parts) > 1 or part.bias is None or add is None or add.op != "Add":
+            continue
+        if add.domain or add.inputs[0] is add.inputs[1]:
+            continue
+        total, reader = add.outputs[0], last_reader(graph, add.outputs[0])
+        if reader is not None and reader.op == "Cast":
+            reader = last_reader(graph, reader.outputs[0])
+        if reader is not None and reader.op == "LayerNormalization":
+            add.outputs = [unbiased := editor.variable(total.dtype, total.shape)]
+            editor.node("Add", [unbiased, part.bias], [total])
+            part.bias = None
+    tidy(graph)
+
+
 def absorb_operands(graph: Graph, ops: Container[str], with_bias: bool) -> None:
     """A matmul takes in the Add or Mul that joins it with a tensor of its own shape."""
     for node, plan in _plain_linears(graph):

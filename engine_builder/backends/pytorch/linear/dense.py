@@ -28,11 +28,12 @@ class DenseMethod(LinearMethod[DenseWeight]):
         if self._target != "hopper":
             return [(_cpu_matmul if self._target == "cpu" else _cublas_matmul)(plan, *packed)]
         # Triton is needed on a GPU only.
-        from .hopper import epilogue_matmul, small_matmul
+        from .few_rows import small_matmuls
+        from .hopper import epilogue_matmul
 
         formula = plan.epilogue
         large = epilogue_matmul(formula, *packed) if formula else _cublas_matmul(plan, *packed)
-        return [small, large] if (small := small_matmul(plan, *packed)) else [large]
+        return [*small_matmuls(plan, *packed), large]
 
 
 def _cublas_matmul(plan: Linear, weight: torch.Tensor, bias: torch.Tensor | None) -> Matmul:

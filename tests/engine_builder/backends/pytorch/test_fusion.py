@@ -66,7 +66,7 @@ def test_cpu(name, kind):
 @pytest.mark.parametrize("kind", TYPES)
 @pytest.mark.parametrize("name", CASES)
 def test_gpu(name, kind):
-    check(CASES[name], kind, "cuda", target_of(torch.device("cuda")), (0, 1, 100, 129, 9001))
+    check(CASES[name], kind, "cuda", target_of(torch.device("cuda")), (0, 1, 2, 3, 100, 129, 9001))
 
 
 def in_another_process(job, interpreter):

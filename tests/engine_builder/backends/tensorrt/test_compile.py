@@ -211,8 +211,8 @@ def test_profiles_come_from_the_shape_expressions():
     assert short == [(3, 768), (264, 768), (1088, 768)]
     assert whole == [(3, 768), (8200, 768), (65600, 768)]
     assert profiles_from_ranges(ranges, True) == [
-        ranges | {"_tokens": Range(128, 128, 128)},
         ranges,
+        ranges | {"_tokens": Range(128, 128, 128)},
     ]
 
 
