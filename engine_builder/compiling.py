@@ -136,7 +136,8 @@ def compile_draft(backend: Backend, draft: Draft, timed: bool = False) -> Compil
     except EngineError as error:
         raise BackendError(str(error)) from error
     with engine:
-        notes = [*config.notes, *choice_notes(engine.programs), *_slow_notes(engine, backend)]
+        notes = [*engine.config.notes, *choice_notes(engine.programs)]
+        notes += _slow_notes(engine, backend)
         record = config.check
         if cases:
             logger.info("checking it against the source model")

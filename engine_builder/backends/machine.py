@@ -29,6 +29,13 @@ def require_kernels(device: torch.device) -> None:
         raise BackendError(f"Triton cannot start: {_what_is_missing(error)}, {_CPU}") from error
 
 
+def free_bytes(device: torch.device) -> int:
+    """What PyTorch can still allocate on a GPU, within any cap on this process's share."""
+    (free, total), used = torch.cuda.mem_get_info(device), torch.cuda.memory_allocated(device)
+    cap = int(total * torch.cuda.get_per_process_memory_fraction(device))
+    return max(min(free + torch.cuda.memory_reserved(device), cap) - used, 0)
+
+
 def _what_is_missing(error: Exception) -> str:
     compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
     if isinstance(error, ImportError):

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from ..backends import onnxruntime, pytorch
+from ..backends.host_tables import keep_tables_on_host
 from ..backends.program import Program
 from ..batching.draw import Inputs
 from ..errors import InvalidInputs, SerrateError, first_line
@@ -153,6 +154,7 @@ def _own_errors(
         retype(graph, dtype)
     try:
         with exact_arithmetic():
+            keep_tables_on_host(graph, device)
             program = pytorch.program_from_graph(graph, device, fuse=False)
             for case in cases:
                 tensors = [

@@ -6,11 +6,15 @@ from typing import Any
 
 from ...plugins import OPS
 from ...plugins.adapters.onnx_node import arguments_from_node, input_parameters
+from ...plugins.jagged.jagged_embedding_bag import JAGGED_EMBEDDING_BAG
+from ...plugins.jagged.table_batched_embedding_bag import TABLE_BATCHED_EMBEDDING_BAG
 from ...plugins.op import NAMESPACE, Op
 from .conversions import onnx_from_numpy
 from .edit import Editor, set_input, tidy
 from .ir import Graph, Node, Tensor
-from .walk import is_constant
+from .walk import is_constant, origin
+
+_BAGS = (JAGGED_EMBEDDING_BAG.name, TABLE_BATCHED_EMBEDDING_BAG.name)
 
 
 def op_of(node: Node) -> Op | None:
@@ -22,6 +26,14 @@ def named_arguments(node: Node) -> dict[str, Any]:
     op = OPS[node.op]
     inputs = [tensor if tensor.name else None for tensor in node.inputs]
     return dict(zip(op.positions, arguments_from_node(op, inputs, node.attrs), strict=True))
+
+
+def bag_tables(node: Node) -> list[Tensor]:
+    """The table of each feature of an embedding bag. Any other node has none."""
+    if op_of(node) is None or node.op not in _BAGS:
+        return []
+    given = named_arguments(node)
+    return [origin(table, ["Identity"]) for table in given.get("tables") or [given["table"]]]
 
 
 def plugin_calls(graph: Graph) -> list[tuple[Node, Op, dict[str, Any]]]:

@@ -151,6 +151,12 @@ def value_sources(graph: Graph) -> dict[str, frozenset[str]]:
     return sources
 
 
+def readers(tensor: Tensor) -> list[Node]:
+    """Exporters share a weight through an Identity, so this looks past those."""
+    nested = (readers(n.outputs[0]) if n.op == "Identity" else [n] for n in tensor.outputs)
+    return [node for nodes in nested for node in nodes]
+
+
 def origin(tensor: Tensor, through: Container[str] = RESHAPES | {"Cast"}) -> Tensor:
     """The tensor that this one is a reshaped or cast copy of."""
     while (node := producer(tensor)) is not None and node.op in through:

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from ...plugins.jagged.jagged_embedding_bag import JAGGED_EMBEDDING_BAG
 from ...plugins.jagged.quantized_rows import quantize_table, trailer_bytes
 from ...plugins.jagged.table_batched_embedding_bag import TABLE_BATCHED_EMBEDDING_BAG
 from ..errors import BuildError
@@ -10,17 +9,15 @@ from ..format.dtypes import is_float
 from ..graph.conversions import array_from_tensor, onnx_from_numpy, view_of
 from ..graph.edit import Editor, tidy
 from ..graph.ir import Graph, Node, Tensor
-from ..graph.plugin_nodes import named_arguments, op_of
-from ..graph.walk import Declined, describe, is_constant, origin, unique
-
-_BAGS = (JAGGED_EMBEDDING_BAG.name, TABLE_BATCHED_EMBEDDING_BAG.name)
+from ..graph.plugin_nodes import bag_tables, named_arguments
+from ..graph.walk import Declined, describe, is_constant, readers, unique
 
 
 def quantize_tables(graph: Graph, kind: str) -> list[str]:
     """`kind` is "int8" or "int4". Returns notes for the report."""
     editor, bits = Editor(graph), int(kind.removeprefix("int"))
-    bags = [node for node in graph.nodes if op_of(node) and node.op in _BAGS]
-    tables = unique(table for node in bags for table in _tables(node))
+    bags = [node for node in graph.nodes if bag_tables(node)]
+    tables = unique(table for node in bags for table in bag_tables(node))
     packed, notes, before = {}, [], 0
     for table in tables:
         try:
@@ -39,24 +36,13 @@ def quantize_tables(graph: Graph, kind: str) -> list[str]:
     return [f"tables: {len(packed)} of {len(tables)} in {kind}, from {sizes}", *notes]
 
 
-def _tables(bag: Node) -> list[Tensor]:
-    given = named_arguments(bag)
-    return [origin(table, ["Identity"]) for table in given.get("tables") or [given["table"]]]
-
-
-def _readers(tensor: Tensor) -> list[Node]:
-    """Exporters share a weight through an Identity."""
-    nested = (_readers(n.outputs[0]) if n.op == "Identity" else [n] for n in tensor.outputs)
-    return [node for nodes in nested for node in nodes]
-
-
 def _packed(table: Tensor, bits: int) -> np.ndarray:
     if not is_constant(table) or not is_float(table.dtype):
         raise Declined("it is no constant of floats")
-    for node in _readers(table):
-        if not (op_of(node) and node.op in _BAGS) or node.attrs.get("mode") == "max":
+    for node in readers(table):
+        if not bag_tables(node) or node.attrs.get("mode") == "max":
             raise Declined(f"{describe(node)} reads it other than by a sum or a mean of rows")
-        has_bytes = any(is_constant(t) and not is_float(t.dtype) for t in _tables(node))
+        has_bytes = any(is_constant(t) and not is_float(t.dtype) for t in bag_tables(node))
         if has_bytes and named_arguments(node)["bits"] != bits:
             raise Declined(f"{describe(node)} already reads rows of another width")
     width = table.shape[1]
@@ -70,7 +56,7 @@ def _packed(table: Tensor, bits: int) -> np.ndarray:
 
 def _read_packed(bag: Node, packed: dict[str, Tensor], bits: int, editor: Editor) -> None:
     """A single bag becomes a batch of one table, as only that op reads such rows."""
-    tables = _tables(bag)
+    tables = bag_tables(bag)
     if (first := next((table for table in tables if table.name in packed), None)) is None:
         return
     for index, table in enumerate(tables):

@@ -1,11 +1,14 @@
 """Puts an engine together from its graph: a backend's programs, inside the right runner."""
 
+import logging
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
+from ..backends.host_tables import NOTE, keep_tables_on_host, pinned_notes
 from ..backends.program import Program
 from ..backends.registry import BACKENDS
 from ..errors import BackendError, first_line
@@ -21,6 +24,8 @@ from .runners.base import Runner
 from .runners.packed import PackedRunner
 from .runners.short import with_short_runs
 from .runners.whole import WholeRunner
+
+logger = logging.getLogger("serrate")
 
 
 def device_name(device: torch.device) -> str:
@@ -45,6 +50,7 @@ def engine_from_graph(
     constant_outputs = {tensor.name for tensor in graph.outputs if not sources[tensor.name]}
     try:
         with torch.cuda.device(device) if on_gpu else nullcontext(), exact_arithmetic():
+            pinned = keep_tables_on_host(graph, device)
             if (generation := config.generation) is None:
                 runner = runner_from_graph(graph, config, device, load)
             else:
@@ -63,7 +69,12 @@ def engine_from_graph(
         raise BackendError(
             f"the {backend.name} engine fails to start: {first_line(error)}"
         ) from error
-    return Engine(path, config, device, runner, constant_outputs)
+    # Where the tables lie is decided at each load, so a note from the build may be out of date.
+    notes = [note for note in config.notes if not note.startswith(NOTE)]
+    for note in pinned_notes(pinned):
+        logger.warning("%s", note)
+        notes.append(note)
+    return Engine(path, replace(config, notes=notes), device, runner, constant_outputs)
 
 
 def runner_from_graph(

@@ -132,14 +132,17 @@ class PluginCall:
         shapes = [unknown(operand.rank) for operand in self.operands]
         return [spec.dtype for spec in self.outputs(shapes, unknown(self.size_count))]
 
+    def scratch_bytes(self, shapes: Sequence[Shape], output_shapes: Sequence[Shape]) -> int:
+        """The workspace of a call in which no tensor travels as int32."""
+        largest_sizes = [shape[1] for shape in output_shapes[self.op.output_count :]]
+        return sum(map(_aligned_bytes, self.op.scratch(*self._described(shapes, largest_sizes))))
+
     def workspace_bytes(self, shapes: Sequence[Shape], output_shapes: Sequence[Shape]) -> int:
         """Enough for these shapes and all smaller ones."""
-        largest_sizes = [shape[1] for shape in output_shapes[self.op.output_count :]]
-        specs = self.op.scratch(*self._described(shapes, largest_sizes))
         types = [*(operand.dtype for operand in self.operands), *self.output_types]
         pairs = zip((*shapes, *output_shapes), types, strict=True)
         narrow = [Spec(shape, dtype) for shape, dtype in pairs if dtype in CARRIED]
-        return sum(map(_aligned_bytes, (*specs, *narrow)))
+        return self.scratch_bytes(shapes, output_shapes) + sum(map(_aligned_bytes, narrow))
 
 
 class Launch:

@@ -4,6 +4,7 @@ import torch
 
 from ...graph.conversions import view_of
 from ...graph.ir import Tensor
+from ..host_tables import HostTable
 
 
 class Weights:
@@ -16,7 +17,11 @@ class Weights:
     def __call__(self, tensor: Tensor) -> torch.Tensor:
         """The constant on the device. A transposed one keeps its strides."""
         if tensor.name not in self._moved:
-            self._moved[tensor.name] = view_of(tensor.values).to(self._device)
+            self._moved[tensor.name] = (
+                tensor.seen_from(self._device)
+                if isinstance(tensor, HostTable)
+                else view_of(tensor.values).to(self._device)
+            )
         return self._moved[tensor.name]
 
     def contiguous(self, tensor: Tensor) -> torch.Tensor:

@@ -18,6 +18,7 @@ from .. import pytorch
 from ..base import Backend
 from ..program import Program, Step
 from ..pytorch.backend import TORCH
+from ..pytorch.weights import Weights
 from ..segments import describe_segment
 from .builder import require_usable
 from .cache_file import CacheFile
@@ -77,7 +78,7 @@ def program_from_plans(graph: Graph, ranges: Ranges, folder: Path, device: torch
     for record in records:
         _verify(record, nodes, folder)
     require_usable()
-    steps, input_axes = [], Editor(graph).input_axes
+    steps, input_axes, weights = [], Editor(graph).input_axes, Weights(device)
     with torch.cuda.device(device):
         runtime = create(trt, "Runtime")
         file = CacheFile("kernels", current_platform(), records, sorted(ranges.items()))
@@ -89,7 +90,7 @@ def program_from_plans(graph: Graph, ranges: Ranges, folder: Path, device: torch
                 steps.append(Plan(trt, engine, record, factory, device).step())
             elif record.kind == "plugin":
                 sizes = [parse_dim(size) for size in record.sizes]
-                steps.append(enqueue_step(trt, members[0], sizes, input_axes, device))
+                steps.append(enqueue_step(trt, members[0], sizes, input_axes, device, weights))
             else:
                 steps.append(_torch_step(members, record, graph, device))
     return Program(steps, names(graph.inputs), names(graph.outputs))

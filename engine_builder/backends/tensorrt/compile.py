@@ -4,12 +4,14 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
+import torch
+
 from ....plugins.adapters.tensorrt_flavours import is_rtx
 from ...analysis.host_tensors import host_tensors
 from ...errors import BackendError
 from ...format.config import Limits, Ranges
 from ...format.dims import dim_text
-from ...graph.ir import Graph
+from ...graph.ir import Graph, Tensor
 from ...graph.packed_weights import has_sparse_weights
 from ...graph.plugin_nodes import op_of
 from ...graph.walk import (
@@ -18,6 +20,8 @@ from ...graph.walk import (
     names,
     present,
 )
+from ..host_tables import tables_that_do_not_fit
+from ..machine import free_bytes
 from ..segments import Segment, segments_from_graph
 from .builder import Settings, require_target
 from .layers import plugin_inputs
@@ -44,7 +48,8 @@ def compile_plans(
     trt = library()
     settings = Settings(trt, current_gpu(), workspace_bytes, has_sparse_weights(graph))
     require_target(settings)
-    placement = place_nodes(graph, ranges, not is_rtx(trt) if inside is None else inside)
+    inside = not is_rtx(trt) if inside is None else inside
+    placement = place_nodes(graph, ranges, inside, _host_tables(graph))
     plans = PlanSet(folder, settings, profiles_from_ranges(ranges, is_rtx(trt), limits))
     # Only TensorRT knows all that it lacks. Each pass moves more nodes out of the plans.
     while True:
@@ -61,6 +66,14 @@ def compile_plans(
         folder, [_record(s, placement, next(files) if s.kind == "plan" else None) for s in segments]
     )
     return _notes(graph, segments, placement, flavour(trt))
+
+
+def _host_tables(graph: Graph) -> list[Tensor]:
+    """With no GPU, there is no telling what will fit."""
+    if not torch.cuda.is_available():
+        return []
+    device = torch.device("cuda", torch.cuda.current_device())
+    return tables_that_do_not_fit(graph, free_bytes(device))
 
 
 def _unfit(parts: Sequence[Graph], ranges: Ranges) -> dict[str, str]:

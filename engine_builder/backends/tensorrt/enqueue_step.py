@@ -10,10 +10,11 @@ from ....plugins.adapters.tensorrt import register_plugins, take_plugin_error
 from ....plugins.adapters.tensorrt_values import Fields, TensorRT, trt_type
 from ....plugins.op import Spec, allocate
 from ...format.dims import Dim, size_of, symbols_in
-from ...graph.conversions import TORCH_FROM_NUMPY, tensor_from_array
+from ...graph.conversions import TORCH_FROM_NUMPY
 from ...graph.ir import Node, Tensor
 from ...graph.walk import describe, is_constant, names
 from ..program import Step
+from ..pytorch.weights import Weights
 from .layers import plugin_fields, plugin_inputs
 
 
@@ -23,13 +24,14 @@ def enqueue_step(
     sizes: Sequence[Dim],
     input_axes: Mapping[Any, tuple[Tensor, int]],
     device: torch.device,
+    weights: Weights,
 ) -> Step:
     """`sizes` are the plugin's shape inputs. `input_axes` says where to read each dimension."""
     fields = Fields(trt, plugin_fields(node))
     creator = register_plugins(trt)[node.op]
     plugin = creator.create_plugin(node.name, fields.collection, trt.TensorRTPhase.RUNTIME)
     operands = plugin_inputs(node)[0]
-    fixed = [tensor_from_array(t.values).to(device) if is_constant(t) else None for t in operands]
+    fixed = [weights.contiguous(t) if is_constant(t) else None for t in operands]
     read = [tensor for tensor in operands if not is_constant(tensor)]
     types = [TORCH_FROM_NUMPY[tensor.dtype] for tensor in operands]
     axes = {name: input_axes[name] for name in sorted(symbols_in(sizes))}
@@ -42,7 +44,7 @@ def enqueue_step(
         meta = allocate(inputs, torch.device("meta"))
         plugin.call.op.validate(plugin.call.arguments(meta, values))
         outputs = plugin.call.outputs(shapes, values)
-        needed = plugin.call.workspace_bytes(shapes, [spec.shape for spec in outputs])
+        needed = plugin.call.scratch_bytes(shapes, [spec.shape for spec in outputs])
         return outputs, tensor_descs(trt, inputs), tensor_descs(trt, outputs), needed
 
     def run(*tensors: torch.Tensor) -> Sequence[torch.Tensor]:

@@ -1,5 +1,6 @@
 """Decides where each node runs: in a plan, as a plugin between plans, or in PyTorch."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,10 +12,10 @@ from ...format.dtypes import BOOL, FLOATS, INT32, INT64
 from ...format.markers import SLOTS
 from ...graph.control_flow import holds_plugins, is_control
 from ...graph.edit import Editor, copy_graph
-from ...graph.ir import Graph, Node
+from ...graph.ir import Graph, Node, Tensor
 from ...graph.plugin_nodes import op_of, size_positions
 from ...graph.shape_inference import Inference
-from ...graph.walk import RESHAPES, SHAPE_READERS, is_constant, present, producer
+from ...graph.walk import RESHAPES, SHAPE_READERS, is_constant, present, producer, readers
 from .profiles import fits_profile
 
 MAX_RANK = 8
@@ -43,8 +44,14 @@ class Placement:
         return "torch" if _reshapes_for_plugin(node) else "plan"
 
 
-def place_nodes(graph: Graph, ranges: Ranges, inside: bool) -> Placement:
+def place_nodes(
+    graph: Graph, ranges: Ranges, inside: bool, host_tables: Sequence[Tensor]
+) -> Placement:
     placement = Placement(inside, _size_values(graph, ranges))
+    for node in (node for table in host_tables for node in readers(table)):
+        # A plan holds its constants, but a plugin between plans is handed them.
+        if node.op not in SHAPE_READERS and (inside or not op_of(node)):
+            placement.refused[node.name] = "its table does not fit the GPU"
     for node in graph.nodes:
         if node.op not in SHAPE_READERS and (reason := _obstacle(node, ranges, placement)):
             placement.refused[node.name] = reason
@@ -55,8 +62,8 @@ def _reshapes_for_plugin(node: Node) -> bool:
     """Between plans a reshape is a view. At the edge of a plan it can be a copy."""
     if node.op not in RESHAPES:
         return False
-    source, readers = producer(node.inputs[0]), node.outputs[0].outputs
-    return bool(source and op_of(source)) or (bool(readers) and all(map(op_of, readers)))
+    source, after = producer(node.inputs[0]), node.outputs[0].outputs
+    return bool(source and op_of(source)) or (bool(after) and all(map(op_of, after)))
 
 
 def whole_plan_obstacles(graph: Graph, ranges: Ranges) -> dict[str, str]:
@@ -85,8 +92,8 @@ def _reads_cache(node: Node) -> bool:
 
 
 def _feeds_cache(node: Node) -> bool:
-    readers = (reader for tensor in node.outputs for reader in tensor.outputs)
-    return any(_reads_cache(n) or (n.op in RESHAPES and _feeds_cache(n)) for n in readers)
+    after = (reader for tensor in node.outputs for reader in tensor.outputs)
+    return any(_reads_cache(n) or (n.op in RESHAPES and _feeds_cache(n)) for n in after)
 
 
 def _lack(node: Node, placement: Placement) -> str | None:

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from ....plugins.launcher import cdiv
+from ...backends.machine import free_bytes
 from ...errors import EngineError
 from ...format.generation import GenerationConfig
 from ...graph.conversions import TORCH_FROM_NUMPY
@@ -30,11 +31,6 @@ def pages_for(slots: int) -> int:
     return cdiv(slots, PAGE_SIZE)
 
 
-def _free_bytes(device: torch.device) -> int:
-    idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + idle
-
-
 class KVCache:
     def __init__(
         self,
@@ -46,7 +42,7 @@ class KVCache:
         """`layers` are the graph's caches. `size` is in bytes."""
         page_bytes = PAGE_SIZE * sum(math.prod(t.shape[1:]) * t.dtype.itemsize for t in layers)
         if size is None:
-            size = int(_GPU_SHARE * _free_bytes(device)) if device.type == "cuda" else _HOST_BYTES
+            size = int(_GPU_SHARE * free_bytes(device)) if device.type == "cuda" else _HOST_BYTES
         source_len = config.max_input_len if config.has_encoder else 0
         most = config.max_batch_size * pages_for(source_len + config.max_seq_len)
         self.page_count, self._device = min(size // page_bytes, most), device
