@@ -25,7 +25,8 @@ from benchmarks.compare import client, sides, turns  # noqa: E402
 from benchmarks.harness.job import Bench, Job  # noqa: E402
 from benchmarks.harness.results import Recorder, Results, is_wrong  # noqa: E402
 from benchmarks.harness.runner import Runner  # noqa: E402
-from benchmarks.models import encoders, reference  # noqa: E402
+from benchmarks.models import dlrm, encoders, reference  # noqa: E402
+from benchmarks.ops.meta_hstu import META  # noqa: E402
 from benchmarks.parts import jobs_by_part  # noqa: E402
 from benchmarks.tables import chart, pages  # noqa: E402
 from benchmarks.tables.models import TORCH_ENGINE  # noqa: E402
@@ -131,6 +132,19 @@ def test_a_ratio_is_shown_and_a_wrong_output_gets_no_time():
     assert "| 1 x 128 | n/a | 600 | 500 | n/a | n/a | 1.20 |" in page
     assert "777" not in page
     assert "wrong output from serrate torch bf16 at 32 x 512" in page
+
+
+def test_a_peers_fastest_form_fills_the_recommenders_tables():
+    def rows(*times):
+        same = {"job": "a", "workload": "w"}
+        return [same | {"contender": name, "median_us": us, "called_us": 999} for name, us in times]
+
+    attention = rows(("no bias", 400), ("bias", 500), (META, 700), (META, 600))
+    model = rows((dlrm.COMPILED, 900), (dlrm.COMPILED_APART, 450), (dlrm.ENGINE, 300))
+    parts = {"recommenders": Results({}, attention), "dlrm": Results({}, model)}
+    page = pages.page_with_tables(PAGES, parts)
+    assert "| w | 400 | 500 | 0.80 | 600 | 1.50 |" in page
+    assert "| w | 900 | 450 | 300 | 3.00 | 1.50 |" in page
 
 
 def test_the_streamed_export_gives_hugging_faces_answer(tmp_path):

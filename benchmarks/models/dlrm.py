@@ -19,6 +19,8 @@ from ..harness.measure import agreement, graphed, relative_error, timed
 
 Tensors = Sequence[torch.Tensor]
 _DENSE = 13
+ENGINE, COMPILED = "serrate torch bf16", "torch.compile"
+COMPILED_APART = "torch.compile, split beforehand, CUDA graph"
 
 
 @dataclass(frozen=True)
@@ -105,8 +107,8 @@ def dlrm_compiled(bench: Bench, work: Clicks) -> None:
     logits = torch.compile(model.logits, dynamic=False, options={"compile_threads": 1})
     with torch.no_grad():
         calls = {
-            "torch.compile": lambda: logits(dense, *model.by_feature(*sparse)),
-            "torch.compile, split beforehand, CUDA graph": graphed(
+            COMPILED: lambda: logits(dense, *model.by_feature(*sparse)),
+            COMPILED_APART: graphed(
                 partial(logits, dense, *model.by_feature(*sparse)), bench.device
             ),
         }
@@ -135,4 +137,4 @@ def dlrm_engine(bench: Bench, work: Clicks) -> None:
     logits = [call()["logits"] for _ in range(3)][-1]
     row = _checked(bench, work, logits) | {"graphs": engine.graph_count}
     with bench.alone():
-        bench.record(**row, contender="serrate torch bf16", **timed(call, bench.device))
+        bench.record(**row, contender=ENGINE, **timed(call, bench.device))

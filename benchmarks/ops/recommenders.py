@@ -13,6 +13,7 @@ from ..harness.measure import agreement, graphed, relative_error
 from .calls import Call, Contender, copy_call, plugin_ops, time_call_and_replay
 from .jagged import drawn_offsets
 from .jagged_matmuls import HEAD_SIZE, HEADS, TARGETS, Histories
+from .meta_hstu import meta_hstu
 
 ROW_TYPES = ("fp16", "int8", "int4")
 ROW_OPS = (
@@ -108,13 +109,17 @@ def _timestamps(rows: int, device: str) -> torch.Tensor:
     return 1_700_000_000 + torch.randint(7200, (rows,), device=device).cumsum(0)
 
 
-def relative_bias(bench: Bench, work: Histories) -> None:
+def hstu_arguments(work: Histories, device: str) -> list:
     torch.manual_seed(0)
-    device = bench.device
     offsets = drawn_offsets(work.batch, work.longest, work.skewed, 0, device)
     rows, targets = int(offsets[-1]), offsets.diff().clamp(max=TARGETS)
-    qkv, times = _normal(device, 3, rows, HEADS, HEAD_SIZE), _timestamps(rows + 1, device)
-    plain = [work.longest, HEAD_SIZE**-0.5, *qkv, offsets, targets]
+    qkv = _normal(device, 3, rows, HEADS, HEAD_SIZE)
+    return [work.longest, HEAD_SIZE**-0.5, *qkv, offsets, targets]
+
+
+def relative_bias(bench: Bench, work: Histories) -> None:
+    device, plain = bench.device, hstu_arguments(work, bench.device)
+    times = _timestamps(len(plain[2]) + 1, device)
     bias = [_normal(device, 2 * work.longest - 1), _normal(device, 129), times[:-1], times[1:]]
     calls = {"no bias": ("hstu_mha", plain), "bias": ("hstu_mha", [*plain, 0, 0, None, 0, *bias])}
     time_call_and_replay(bench, _against_references(bench, work.name, calls))
@@ -164,6 +169,8 @@ def recommender_jobs(tiny: bool) -> list[Job]:
             for rows in ROW_TYPES
         ),
         Job("hstu_mha with a bias", relative_bias, (histories,)),
+        Job("Meta's hstu_mha", meta_hstu, (hstu_arguments, histories, False)),
+        Job("Meta's hstu_mha with TMA", meta_hstu, (hstu_arguments, histories, True)),
         *(Job(f"delta_hstu_mha {size}", new_rows, size) for size in sizes),
         Job("row ops", row_ops, (histories, 8) if tiny else (Histories(1024, 512), 256)),
     ]
