@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import onnx
@@ -123,6 +123,24 @@ def _value_info(tensor: Tensor, with_shape: bool) -> onnx.ValueInfoProto:
     return onnx.helper.make_tensor_value_info(tensor.name, onnx_from_numpy(tensor.dtype), shape)
 
 
+def external_tensor(name: str, values: np.ndarray, place: dict[str, str]) -> onnx.TensorProto:
+    return onnx.TensorProto(
+        name=name,
+        data_type=onnx_from_numpy(values.dtype),
+        dims=values.shape,
+        data_location=onnx.TensorProto.EXTERNAL,
+        external_data=[onnx.StringStringEntryProto(key=k, value=v) for k, v in place.items()],
+    )
+
+
+def append_weight(file: BinaryIO, file_name: str, values: np.ndarray) -> dict[str, str]:
+    """Returns the external-data entries that say where it lies."""
+    file.write(bytes(-file.tell() % _ALIGNMENT))
+    offset = file.tell()
+    file.write(contiguous(values).reshape(-1).view(np.uint8).data)
+    return {"location": file_name, "offset": str(offset), "length": str(values.nbytes)}
+
+
 def model_from_graph(
     graph: Graph,
     store: Callable[[Tensor], dict[str, str]] | None,
@@ -140,16 +158,7 @@ def model_from_graph(
         if store is None or tensor.values.nbytes <= _INLINE_BYTES or tensor.dtype.kind in "OUS":
             initializers.append(onnx.numpy_helper.from_array(tensor.values, tensor.name))
             continue
-        entries = [onnx.StringStringEntryProto(key=k, value=v) for k, v in store(tensor).items()]
-        initializers.append(
-            onnx.TensorProto(
-                name=tensor.name,
-                data_type=onnx_from_numpy(tensor.dtype),
-                dims=tensor.shape,
-                data_location=onnx.TensorProto.EXTERNAL,
-                external_data=entries,
-            )
-        )
+        initializers.append(external_tensor(tensor.name, tensor.values, store(tensor)))
     outputs = {tensor.name for tensor in graph.outputs}
     inner = [t for node in graph.nodes for t in present(node.outputs) if t.name not in outputs]
     nodes = [
@@ -183,10 +192,7 @@ def write_graph(
     with open(path.parent / weights_name, "wb") as weights:
 
         def store(tensor: Tensor) -> dict[str, str]:
-            weights.write(bytes(-weights.tell() % _ALIGNMENT))
-            offset, values = weights.tell(), contiguous(tensor.values)
-            weights.write(values.reshape(-1).view(np.uint8).data)
-            return {"location": weights_name, "offset": str(offset), "length": str(values.nbytes)}
+            return append_weight(weights, weights_name, tensor.values)
 
         model = model_from_graph(graph, store, inner_shapes, opened=opened)
         path.write_bytes(model.SerializeToString())

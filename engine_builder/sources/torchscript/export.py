@@ -25,9 +25,12 @@ from ...options import BuildOptions, parse_shapes
 from ..onnx_file import read_source
 from .bags import bags_as_nodes
 from .module import SavedModule, cause_of, load_module
+from .weights import attach_weights
 
 # The newest that the TorchScript exporter writes.
 _OPSET = 20
+# A module with a weight of this size is never in memory twice.
+_LARGE_BYTES = 2**27
 _STAND_INS = {"Tensor": torch.zeros(()), "int": 0, "float": 0.0, "bool": False}
 # An input's name and one of its axes.
 Axis = tuple[str, int]
@@ -42,6 +45,8 @@ def source_from_module(module: SavedModule, options: BuildOptions) -> Graph:
         raise BuildError(f"the module fails on the samples: {error}") from None
     axes = dynamic_axes(module, options)
     logger.info("exporting it to ONNX")
+    if is_large := module.largest_weight >= _LARGE_BYTES:
+        module.unload()
     # A copy, so that the check is against the module as it was saved.
     copy = load_module(module.path)
     # External weights are mapped, and a mapping outlives its file.
@@ -63,7 +68,12 @@ def source_from_module(module: SavedModule, options: BuildOptions) -> Graph:
                     dynamic_axes=axes,
                     opset_version=_OPSET,
                     dynamo=False,
+                    export_params=not is_large,
+                    # What it folds would be lost with the weights. The build folds the same.
+                    do_constant_folding=not is_large,
                 )
+            if is_large:
+                attach_weights(path, copy, arguments)
         except ComputedScalarError as error:
             raise BuildError(f"cannot export {str(module.path)!r}: {error}") from None
         except Exception as error:

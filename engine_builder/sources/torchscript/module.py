@@ -1,6 +1,7 @@
 """Loads a saved TorchScript module, and calls it with arrays by name."""
 
 import faulthandler
+import gc
 import logging
 import os
 import resource
@@ -75,7 +76,8 @@ def load_module(path: Path) -> Any:
 
 class SavedModule:
     def __init__(self, path: Path, options: BuildOptions) -> None:
-        self.path, self._module = path, load_module(path)
+        self.path = path
+        self._module: Any = load_module(path)
         self._parameters = self._module.forward.schema.arguments[1:]
         if options.samples is None:
             names = ", ".join(f"{parameter.name}=..." for parameter in self._parameters)
@@ -87,6 +89,16 @@ class SavedModule:
         self._convert_samples_if_needed()
         # The samples at other sizes, for the check.
         self.resized: list[Inputs] = []
+        self.largest_weight = max((w.nbytes for w in self._module.state_dict().values()), default=0)
+        self._answers: list[tuple[Inputs, dict[str, np.ndarray]]] = []
+
+    def unload(self) -> None:
+        """Keeps its answers for the check, and frees its weights. Other inputs load it again."""
+        for inputs in (self.samples, *self.resized):
+            with suppress(InvalidInputs):
+                self._answers.append((inputs, self(inputs)))
+        self._module = None
+        gc.collect()
 
     def arguments(self, inputs: Inputs) -> dict[str, Any]:
         """Copies, as an in-place op may write to them."""
@@ -101,6 +113,11 @@ class SavedModule:
         return {parameter.name: argument(parameter) for parameter in self._parameters}
 
     def __call__(self, inputs: Inputs) -> dict[str, np.ndarray]:
+        if self._module is None:
+            for known, answers in self._answers:
+                if all(np.array_equal(inputs.get(name, ()), known[name]) for name in known):
+                    return answers
+            self._module = load_module(self.path)
         try:
             with exact_arithmetic(), torch.jit.optimized_execution(False):  # pyright: ignore
                 result = self._module(*self.arguments(inputs).values())

@@ -1,4 +1,5 @@
 import os
+import weakref
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from serrate.engine_builder import BuildError, CheckError, build_engine, load_engine
 from serrate.engine_builder.cli import main
 from serrate.engine_builder.options import BuildOptions
+from serrate.engine_builder.sources.torchscript import export
 from serrate.engine_builder.sources.torchscript.export import dynamic_axes
 from serrate.engine_builder.sources.torchscript.module import SavedModule
 
@@ -84,6 +86,23 @@ class ThroughView(nn.Module):
         y = x + 1
         y.view(-1).mul_(3)
         return y
+
+
+class Weighted(nn.Module):
+    """Its weights are tied, listed, equal to each other, and named like its input and output."""
+
+    def __init__(self):
+        super().__init__()
+        self.x, self.output = nn.Parameter(torch.randn(6)), nn.Parameter(torch.randn(6))
+        self.gains = nn.ParameterList([torch.ones(6), torch.ones(6), torch.randn(6)])
+        self.layers = nn.Sequential(nn.Linear(6, 6), nn.Linear(6, 6))
+        self.layers[1].weight = self.layers[0].weight
+        self.register_buffer("shift", torch.randn(6), persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        for gain in self.gains:
+            x = x * gain + self.x
+        return self.layers(x) * self.output + self.shift
 
 
 def saved(module, folder):
@@ -170,7 +189,28 @@ def test_a_bf16_module_takes_its_samples_as_fp32(tmp_path):
     torch.testing.assert_close(load_engine(path).run({"input": x})["output"], module(x))
 
 
-def test_an_export_that_loses_a_write_fails_the_check(tmp_path):
+@pytest.mark.parametrize("traced", [False, True])
+def test_a_large_module_is_never_loaded_twice_at_once(tmp_path, monkeypatch, traced):
+    model, x, loaded = Weighted(), floats(3, 6), []
+    path = saved(torch.jit.trace(model, x) if traced else model, tmp_path)
+    load = torch.jit.load
+
+    def load_alone(*arguments, **options):
+        assert all(earlier() is None for earlier in loaded)
+        module = load(*arguments, **options)
+        loaded.append(weakref.ref(module.output.untyped_storage()))
+        return module
+
+    monkeypatch.setattr(export, "_LARGE_BYTES", 1)
+    monkeypatch.setattr(torch.jit, "load", load_alone)
+    engine = load_engine(build_engine(path, samples={"x": x}))
+    assert len(loaded) == 2 and any("against the module itself" in n for n in engine.config.notes)
+    torch.testing.assert_close(engine.run({"x": floats(7, 6)})["output"], model(floats(7, 6)))
+
+
+@pytest.mark.parametrize("large", [2**27, 0])
+def test_an_export_that_loses_a_write_fails_the_check(tmp_path, monkeypatch, large):
+    monkeypatch.setattr(export, "_LARGE_BYTES", large)
     with pytest.raises(CheckError, match="differs from the module's"):
         build_engine(saved(ThroughView(), tmp_path), samples={"x": floats(3, 4)})
 
