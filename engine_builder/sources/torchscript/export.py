@@ -4,6 +4,7 @@ import logging
 import warnings
 from collections import defaultdict
 from collections.abc import Collection, Iterator
+from contextlib import nullcontext
 from fnmatch import fnmatchcase
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -25,7 +26,7 @@ from ...options import BuildOptions, parse_shapes
 from ..onnx_file import read_source
 from .bags import bags_as_nodes
 from .module import SavedModule, cause_of, load_module
-from .weights import attach_weights
+from .weights import attach_weights, tables_hidden
 
 # The newest that the TorchScript exporter writes.
 _OPSET = 20
@@ -58,7 +59,8 @@ def source_from_module(module: SavedModule, options: BuildOptions) -> Graph:
             _return_dict_as_tuple(copy.forward.graph)
             log = script_export_log(logger.isEnabledFor(logging.DEBUG))
             quiet = warnings.catch_warnings(action="ignore")
-            with quiet, torch.no_grad(), log, bags_as_nodes(_OPSET):
+            tables = tables_hidden(_OPSET) if is_large else nullcontext()
+            with quiet, torch.no_grad(), log, bags_as_nodes(_OPSET), tables:
                 torch.onnx.export(
                     copy,
                     tuple(arguments.values()),

@@ -98,8 +98,10 @@ class Weighted(nn.Module):
         self.layers = nn.Sequential(nn.Linear(6, 6), nn.Linear(6, 6))
         self.layers[1].weight = self.layers[0].weight
         self.register_buffer("shift", torch.randn(6), persistent=False)
+        self.items = nn.Embedding(6, 6)
 
     def forward(self, x: Tensor) -> Tensor:
+        x = x + self.items(x.argmax(1))
         for gain in self.gains:
             x = x * gain + self.x
         return self.layers(x) * self.output + self.shift
