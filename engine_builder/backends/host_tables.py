@@ -18,7 +18,6 @@ from ..graph.edit import redirect
 from ..graph.ir import Graph, Node, Tensor, gs
 from ..graph.plugin_nodes import bag_tables
 from ..graph.walk import SHAPE_READERS, is_constant, names, origin, readers, unique
-from ..report import listed
 from .machine import free_bytes
 
 NOTE = "host memory:"
@@ -43,7 +42,7 @@ class HostTable(gs.Constant):
 
     def seen_from(self, device: torch.device) -> torch.Tensor:
         if (table := self._pinned.get(self.name)) is None:
-            table = self._pinned[self.name] = pinned_copy(self.name, view_of(self.values), device)
+            table = self._pinned[self.name] = pinned_copy(view_of(self.values), device)
         return table
 
 
@@ -82,30 +81,31 @@ def keep_tables_on_host(graph: Graph, device: torch.device) -> Pinned:
 
 
 def pinned_notes(pinned: Pinned) -> list[str]:
-    if not (tables := dict(pinned)):
+    """It names none, as a narrowed or quantized table has lost the name that the model gave it."""
+    if not (sizes := [table.nbytes for table in pinned.values()]):
         return []
-    size = sum(table.nbytes for table in tables.values())
+    which = f"{len(sizes)} largest tables" if len(sizes) > 1 else "largest table"
     return [
-        f"{NOTE} the GPU has no room for {listed(sorted(tables))} ({size / 1e6:,.1f} MB), so it "
-        "reads those rows from pinned host memory, which is slower"
+        f"{NOTE} the GPU has no room for the {which} ({sum(sizes) / 1e6:,.1f} MB), so it reads "
+        "those rows from pinned host memory, which is slower"
     ]
 
 
-def pinned_copy(name: str, values: torch.Tensor, device: torch.device) -> torch.Tensor:
+def pinned_copy(values: torch.Tensor, device: torch.device) -> torch.Tensor:
     """PyTorch's own pinned allocator would round the size up to a power of two, and keep it."""
     from cuda.bindings import runtime  # pyright: ignore[reportAttributeAccessIssue]
 
     size, spec = values.nbytes, Spec(values.shape, values.dtype)
-    refusal = f"the table {name!r} does not fit the GPU, and its {size:,} bytes cannot be pinned"
+    refusal = f"a table of {len(values):,} rows ({size:,} bytes) fits neither the GPU nor"
     remedy = "free some memory, or build with --table-quantization or a narrower --precision"
     # Pinned pages cannot be swapped out, so the kernel would end a process to find them.
     if size > (available := psutil.virtual_memory().available):
-        raise BackendError(f"{refusal} in the host's {available:,}; {remedy}")
+        raise BackendError(f"{refusal} the host's {available:,} free bytes; {remedy}")
     flags = runtime.cudaHostAllocPortable | runtime.cudaHostAllocMapped
     with torch.cuda.device(device):
         status, address = runtime.cudaHostAlloc(size, flags)
     if status != runtime.cudaError_t.cudaSuccess:
-        raise BackendError(f"{refusal} on the host ({status.name}); {remedy}")
+        raise BackendError(f"{refusal} pinned memory ({status.name}); {remedy}")
 
     def free() -> None:
         # It waits for the kernels in flight.

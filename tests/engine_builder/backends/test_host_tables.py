@@ -87,7 +87,7 @@ def test_a_table_that_a_matmul_reads_is_a_weight_like_any_other(tmp_path):
 def test_each_load_says_what_it_pinned_and_closing_frees_it(tmp_path, monkeypatch, caplog):
     copies = []
 
-    def copy(name, values, device):
+    def copy(values, device):
         copies.append(weakref.ref(table := values.clone()))
         return table
 
@@ -102,7 +102,9 @@ def test_each_load_says_what_it_pinned_and_closing_frees_it(tmp_path, monkeypatc
         small_gpu.setattr(host_tables, "pinned_copy", copy)
         small_gpu.setattr(assemble, "keep_tables_on_host", keep)
         path = build_engine(model.export(tmp_path), backend="torch", **LIMITS)
-        assert "no room for 'large' (4.2 MB)" in notes_of(path) and "no room" in caplog.text
+        assert (
+            "no room for the largest table (4.2 MB)" in notes_of(path) and "no room" in caplog.text
+        )
         with load_engine(path) as engine:
             model.assert_same(engine)
             assert len(copies) == 2 and copies[1]() is not None
@@ -123,8 +125,10 @@ def test_no_plan_holds_a_table_that_does_not_fit(tmp_path, monkeypatch):
 def test_a_table_past_the_hosts_memory_is_refused_before_it_is_pinned():
     pytest.importorskip("cuda.bindings", reason="needs cuda-bindings, which is for Linux")
     values = torch.zeros(1).expand(psutil.virtual_memory().total, 2)
-    with pytest.raises(BackendError, match=r"'items' does not fit the GPU.*--table-quantization"):
-        pinned_copy("items", values, torch.device("cuda", 0))
+    with pytest.raises(
+        BackendError, match=r"fits neither the GPU nor the host.*--table-quantization"
+    ):
+        pinned_copy(values, torch.device("cuda", 0))
 
 
 @contextmanager
@@ -149,7 +153,7 @@ def test_a_gpu_reads_a_table_that_it_cannot_hold(backend, precision, tmp_path, m
     model = Tables(384)
     with room_for(128):
         path = build_engine(model.export(tmp_path), backend=backend, precision=precision, **LIMITS)
-        assert "the GPU has no room for 'large' (" in notes_of(path)
+        assert "the GPU has no room for the largest table (" in notes_of(path)
         with load_engine(path) as engine:
             assert engine.config.check.errors["y"].own is not None
             model.assert_same(engine)
@@ -162,7 +166,7 @@ def test_a_gpu_reads_a_table_that_it_cannot_hold(backend, precision, tmp_path, m
 @pytest.mark.gpu
 def test_pinned_memory_lasts_as_long_as_its_views_and_kernels():
     values = torch.arange(3 * MIB).view(-1, 3)
-    table = pinned_copy("items", values, torch.device("cuda", torch.cuda.current_device()))
+    table = pinned_copy(values, torch.device("cuda", torch.cuda.current_device()))
     view, storage = table[1:], weakref.ref(table.untyped_storage())
     del table
     assert torch.equal((view + 1).cpu(), values[1:] + 1) and storage() is not None
