@@ -98,7 +98,7 @@ def pinned_copy(values: torch.Tensor, device: torch.device) -> torch.Tensor:
     size, spec = values.nbytes, Spec(values.shape, values.dtype)
     refusal = f"a table of {len(values):,} rows ({size:,} bytes) fits neither the GPU nor"
     remedy = "free some memory, or build with --table-quantization or a narrower --precision"
-    # Pinned pages cannot be swapped out, so the kernel would end a process to find them.
+    # Pinned pages cannot be swapped out, so Linux would kill a process to find them.
     if size > (available := psutil.virtual_memory().available):
         raise BackendError(f"{refusal} the host's {available:,} free bytes; {remedy}")
     flags = runtime.cudaHostAllocPortable | runtime.cudaHostAllocMapped
