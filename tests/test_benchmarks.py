@@ -22,6 +22,7 @@ from benchmarks import __main__ as command  # noqa: E402
 from benchmarks import tuning  # noqa: E402
 from benchmarks.compare import __main__ as compare_command  # noqa: E402
 from benchmarks.compare import client, sides, turns  # noqa: E402
+from benchmarks.harness import spells  # noqa: E402
 from benchmarks.harness.job import Bench, Job  # noqa: E402
 from benchmarks.harness.results import Recorder, Results, is_wrong  # noqa: E402
 from benchmarks.harness.runner import Runner  # noqa: E402
@@ -119,6 +120,19 @@ def test_a_wrong_output_is_noticed(tmp_path):
         "relative_attention_bias.weight"
     ).zero_()
     assert not agrees(model(**inputs))
+
+
+def test_runs_beside_a_slow_probe_are_replaced(monkeypatch):
+    def median_of(probes):
+        monkeypatch.setattr(spells, "probe", iter(probes).__next__)
+        return spells.median_valid_run(
+            ({"median_us": t} for t in (5, 1, 2, 9, 7, 3, 4)).__next__, 3
+        )
+
+    monkeypatch.setattr(spells, "_quickest", mock.Mock(value=1.0))
+    assert median_of([1, 1.2, 4, 1, 1, 1.1]) == {"median_us": 7, "probe": 1.1, "slow_runs": 2}
+    with pytest.raises(spells.SlowSpellError, match="slow in 6 of 7 runs"):
+        median_of([1, 1] + [4] * 6)
 
 
 def test_a_ratio_is_shown_and_a_wrong_output_gets_no_time():

@@ -24,11 +24,12 @@ from .offsets_kernel import find_sequence, launch_starts, wait_for_table
 from .quantized_rows import BYTES
 
 # A tile has 8 values for each thread, which is one 16-byte load of fp16.
-_WARPS = 4
-_TILE = tl.constexpr(1024)
+# A tile takes as long as its longest bag, so one warp was 6 to 13% quicker than four on an H200.
+_WARPS = 1
+_TILE = tl.constexpr(256)
 _NARROWEST, _WIDEST = 16, 256
-# A thread has this many rows in flight.
-_UNROLL = tl.constexpr(4)
+# A thread has this many rows in flight, of a short bag and of a long one.
+_UNROLL, _LONG_UNROLL = tl.constexpr(4), tl.constexpr(6)
 # A bag of more rows than this is long.
 _LONG = tl.constexpr(64)
 # One launch describes this many features, which keeps its arguments under CUDA's 4 KiB.
@@ -80,7 +81,11 @@ def _read(
     row_ptr = (address + index * stride).to(tl.pointer_type(TYPE))
     value_ptr = tl.multiple_of(row_ptr[:, None] + column, [SIZE, ALIGNED])
     stored = tl.load(value_ptr, mask=known[:, None] & (column < elements), other=0)
-    if SIZE == 1:
+    if BITS == 8 and ALIGNED == 8:
+        pair = tl.load((row_ptr + elements).to(tl.pointer_type(tl.int64)), mask=known, other=0)
+        scale, bias = pair.to(tl.int32), (pair >> 32).to(tl.int32)
+        return stored, scale.to(tl.float32, bitcast=True), bias.to(tl.float32, bitcast=True)
+    elif SIZE == 1:
         SCALE: tl.constexpr = tl.float16 if BITS == 4 else tl.float32
         scale = _floats_at(row_ptr + elements, known, SCALE, ALIGNED)
         return stored, scale, _floats_at(row_ptr + elements + 4 // PACKED, known, SCALE, ALIGNED)
@@ -110,6 +115,7 @@ def _add_up(
     count,
     most,
     STEP: tl.constexpr,
+    UNROLL: tl.constexpr,
     BITS: tl.constexpr,
     COLUMNS: tl.constexpr,
     ALIGNED: tl.constexpr,
@@ -117,18 +123,18 @@ def _add_up(
 ):
     """Row r of the tile sums every STEP-th of the `count[r]` ids from `first[r]` on."""
     sums = tl.zeros((_TILE // COLUMNS, COLUMNS), tl.float32)
-    for done in range(0, most, _UNROLL * STEP):
+    for done in range(0, most, UNROLL * STEP):
         at, left = first + done, count - done
         ids, rows, weights = (), (), ()
-        for i in tl.static_range(_UNROLL):
+        for i in tl.static_range(UNROLL):
             ids += (tl.load(indices_ptr + at + i * STEP, mask=i * STEP < left, other=-1),)
-        for i in tl.static_range(_UNROLL):
+        for i in tl.static_range(UNROLL):
             index = ids[i].to(tl.int64)
             known = index.to(tl.uint64) < table[1].to(tl.uint64)
             rows += (_read(table, index, known, BITS, COLUMNS, ALIGNED, FLOAT),)
             if weights_ptr is not None:
                 weights += (tl.load(weights_ptr + at + i * STEP, mask=known, other=0),)
-        for i in tl.static_range(_UNROLL):
+        for i in tl.static_range(UNROLL):
             if weights_ptr is None:
                 sums += _values(rows[i], BITS)
             else:
@@ -171,7 +177,18 @@ def _pool(
     if most > _LONG:
         steps = tl.max(count)
     sums = _add_up(
-        table, indices_ptr, weights_ptr, start, count, steps, 1, BITS, COLUMNS, ALIGNED, FLOAT
+        table,
+        indices_ptr,
+        weights_ptr,
+        start,
+        count,
+        steps,
+        1,
+        _UNROLL,
+        BITS,
+        COLUMNS,
+        ALIGNED,
+        FLOAT,
     )
     if is_mean:
         sums = tl.div_rn(sums, tl.maximum(count, 1).to(tl.float32)[:, None])
@@ -192,6 +209,7 @@ def _pool(
                     counts,
                     size,
                     BAGS,
+                    _LONG_UNROLL,
                     BITS,
                     COLUMNS,
                     ALIGNED,
@@ -262,7 +280,7 @@ def _kind(table: torch.Tensor, width: int, bits: int) -> tuple[int, int, int]:
 def _registers(kinds: Sequence[tuple[int, int, int]], weighted: bool) -> int | None:
     """Left to itself, ptxas saves registers by waiting for some rows before it asks for the rest.
 
-    With these, sm_90 spills nothing. Narrow loads need many more.
+    With these, sm_90 spills 8 bytes at most. Narrow loads need many more.
     """
     if any(aligned < min(bits, 16) for bits, _, aligned in kinds):
         return None

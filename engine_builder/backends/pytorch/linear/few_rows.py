@@ -19,6 +19,8 @@ from .method import Candidate
 # A larger matrix is bound by memory, which cuBLAS reads as fast as anything.
 _MOST_WEIGHTS = 2**23
 _TILE_ROWS, _MOST_ROWS = 64, 128
+# Every tile reads all of its rows, so cuBLAS is quicker on deeper ones.
+_DEEPEST_TILE = 1024
 _SHARED_BYTES = 200 * 1024
 # A row alone takes an H200 a third to a half of a tile's time. Four such rows take longer than it.
 _MOST_VECTORS = 2
@@ -108,7 +110,7 @@ def small_matmuls(plan: Linear, weight: torch.Tensor, bias: torch.Tensor | None)
         return []
     tilings = [
         _vectors(plan, depth) if depth <= _DEEPEST_VECTOR else None,
-        _tiles(plan, columns, depth, processors(weight.device)),
+        _tiles(plan, columns, depth, processors(weight.device)) if depth <= _DEEPEST_TILE else None,
     ]
     return [_small_matmul(plan, weight, bias, tiling) for tiling in tilings if tiling]
 

@@ -63,6 +63,18 @@ def test_an_encoder_matches_hugging_face(kind, precision, tmp_path):
             )
 
 
+def test_contexts_take_only_a_share_of_the_gpu(path, monkeypatch):
+    memory = torch.cuda.get_device_properties(0).total_memory
+    monkeypatch.setattr(plan_step, "_CONTEXT_BYTES", memory // 8)
+    with load_engine(path) as engine:
+        # The core's smallest bucket, and the short run.
+        assert engine.graph_count == 2
+        for lengths in ([3, 100], [256] * 4):
+            found = engine.run(batch := padded_batch(lengths))[OUTPUT]
+            expected = hugging_face(tiny_model("flan"), batch)
+            assert unmasked_error(found, expected, batch) < allowed_error(engine)
+
+
 @pytest.mark.parametrize("name", MODELLED)
 def test_a_model_that_calls_an_op_matches_pytorch(name, tmp_path):
     case = CASES[name]
