@@ -22,6 +22,19 @@ def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     return (tensor if tensor.device == device else tensor.to(device)).contiguous()
 
 
+def stage(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    """A copy for `device` to read without waiting. PyTorch reuses its memory only after that."""
+    dtype, pinned = TORCH_FROM_NUMPY[array.dtype], device.type == "cuda"
+    staged = torch.empty(array.shape, dtype=dtype, device="cpu", pin_memory=pinned)
+    # PyTorch would wake its other threads for a large copy.
+    staged.numpy()[...] = array
+    return staged
+
+
+def array_to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    return stage(array, device).to(device, non_blocking=True)
+
+
 def deliver(tensors: Sequence[torch.Tensor], device: torch.device) -> list[torch.Tensor]:
     """The results, on the caller's device."""
     if all(tensor.device == device for tensor in tensors):

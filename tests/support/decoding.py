@@ -4,7 +4,7 @@ import torch
 
 from serrate.engine_builder.batching.resolved_params import DecodingLimits, resolve_params
 from serrate.engine_builder.format.generation_defaults import read_generation_defaults
-from serrate.engine_builder.runtime.decoding import Sampler, Variant, start_search
+from serrate.engine_builder.runtime.decoding import Report, Sampler, Variant, start_search
 
 
 class Loop:
@@ -38,7 +38,7 @@ class Loop:
                 return searches
             unread, earlier = self._step(live, requests, searches, rows), unread
             for search, indices, report in earlier:
-                search.update(indices, report)
+                search.update(indices, Report(report), 0)
         raise AssertionError("the requests never ended")
 
     def _step(self, live, requests, searches, rows):

@@ -66,4 +66,8 @@ class Variant(NamedTuple):
 
     @classmethod
     def covering(cls, variants: Iterable["Variant"]) -> "Variant":
-        return cls._make(map(max, zip(cls(), *set(variants), strict=True)))
+        distinct = set(variants)
+        return cls._make(map(max, PLAIN, *distinct)) if distinct else PLAIN
+
+
+PLAIN = Variant()

@@ -12,11 +12,11 @@ from ...batching.resolved_params import DecodingLimits
 from ...batching.sampling_params import MAX_LOGPROBS, MAX_STOPS
 from ...format.catalog import Catalog
 from ...format.generation_defaults import GenerationDefaults
-from ..transfers import to_device
+from ..transfers import array_to_device
 from . import report as columns
 from .candidates import Choice, Trie, best_tokens, choose_alone, choose_beams
 from .processors import BadWords, ban_repeated_ngrams, constrain, penalise_repeats
-from .rows import GREEDY, NODE, SCORE, Row, Variant, unpack
+from .rows import GREEDY, NODE, PLAIN, SCORE, Row, Variant, unpack
 from .search import Search
 
 
@@ -25,7 +25,7 @@ class Step(NamedTuple):
     tokens: torch.Tensor
     # [rows] int64: the row whose sequence that token extends. None if the variant has no beams.
     parents: torch.Tensor | None
-    # [rows, columns] fp32, for `Search.update`.
+    # [rows, columns] fp32, for `Report`.
     report: torch.Tensor
 
 
@@ -59,6 +59,8 @@ class Sampler:
         self._no_end_tokens = [-1] * (len(ends) + MAX_STOPS)
         greedy = torch.tensor([*GREEDY, *self._no_end_tokens], dtype=torch.float64, device=device)
         self._table = greedy.repeat(slots + 1, 1)
+        # The other slots hold a greedy row already, so a greedy request need not write one.
+        self._changed_slots: set[int] = set()
         self._history = torch.zeros(slots + 1, limits.max_seq_len, dtype=torch.int32, device=device)
 
     def variant(self, search: Search) -> Variant:
@@ -73,7 +75,7 @@ class Sampler:
         length = len(search.prompt) + params.max_tokens
         # Twice top_k leaves room for the tokens that tie with the last one.
         top_k = min(_round_up(2 * params.top_k, 128), vocab_size)
-        return Variant(
+        variant = Variant(
             constrains=bool(params.min_tokens and params.end_tokens) or forced != (None, None),
             penalises=penalises,
             ngram_size=_round_up(params.no_repeat_ngram_size, 4),
@@ -84,6 +86,7 @@ class Sampler:
             logprobs=params.needs_logprobs,
             beam_width=_round_up(params.width, 4) if params.use_beam_search else 0,
         )
+        return PLAIN if variant == PLAIN else variant
 
     def add(self, requests: Iterable[tuple[Search, Sequence[int]]]) -> None:
         """Gives a slot to each sequence of a new search.
@@ -91,16 +94,24 @@ class Sampler:
         One call takes all that join at a step, and does not wait for the device. A slot needs no
         freeing.
         """
-        table, slots = [], []
+        table, slots, restored = [], [], []
         for search, its_slots in requests:
+            variant = self.variant(search)
+            if variant != PLAIN or self._trie:
+                self._changed_slots.update(its_slots)
+            elif self._changed_slots.isdisjoint(its_slots):
+                continue
+            else:
+                restored += its_slots
             ends = [*search.params.end_tokens, *self._no_end_tokens][: len(self._no_end_tokens)]
             table += [[*self._row(search, index), *ends] for index in search.running]
             slots += its_slots
-            if self.variant(search).history:
+            if variant.history:
                 history = np.tile(np.array(search.prompt, np.int32), (len(its_slots), 1))
                 self._write(self._history[:, : history.shape[1]], its_slots, history)
         if slots:
             self._write(self._table, slots, np.array(table, np.float64))
+        self._changed_slots.difference_update(restored)
 
     def step(
         self, logits: torch.Tensor, slots: torch.Tensor, lengths: torch.Tensor, variant: Variant
@@ -111,12 +122,14 @@ class Sampler:
         integers; a length counts the prompt and the tokens so far. A beam request has all its rows
         in each step, adjacent and in order. At first they all hold the logits of its prompt.
         """
-        report = torch.zeros(len(logits), columns.COLUMNS, dtype=torch.float32, device=self._device)
-        if variant == Variant() and self._trie is None and self._bad_words is None:
+        if variant == PLAIN and self._trie is None and self._bad_words is None:
+            shape = len(logits), columns.PLAIN_COLUMNS
+            report = torch.empty(shape, dtype=torch.float32, device=self._device)
             report[:, columns.PEAK], tokens = logits.max(1)
             report[:, columns.TOKEN] = tokens
             return Step(tokens, None, report)
 
+        report = torch.zeros(len(logits), columns.COLUMNS, dtype=torch.float32, device=self._device)
         slots, lengths = slots.long(), lengths.long()[:, None]
         row, end_tokens = unpack(self._table.index_select(0, slots))
         history = self._history[slots, : variant.history].long() if variant.history else None
@@ -206,8 +219,8 @@ class Sampler:
         )
 
     def _write(self, state: torch.Tensor, slots: Sequence[int], values: np.ndarray) -> None:
-        places = to_device(torch.tensor(slots), self._device)
-        state.index_copy_(0, places, to_device(torch.from_numpy(values), self._device))
+        places = array_to_device(np.array(slots, np.int64), self._device)
+        state.index_copy_(0, places, array_to_device(values, self._device))
 
 
 def _round_up(size: int, least: int) -> int:

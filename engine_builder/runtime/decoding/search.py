@@ -8,10 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ...batching.detokenizer import Detokenizer, TextStream
-from ...batching.outputs import CompletionOutput
+from ...batching.outputs import CompletionOutput, FinishReason
 from ...batching.resolved_params import ResolvedParams
 from ...errors import EngineError, InputError, SerrateError
 from . import report as columns
+from .report import NOT_FINITE, Report
 
 
 def start_search(
@@ -30,35 +31,36 @@ class Search(ABC):
         self, params: ResolvedParams, prompt: Sequence[int], detokenizer: Detokenizer | None
     ) -> None:
         self.params, self.prompt, self._detokenizer = params, prompt, detokenizer
-        # The sequences that need another step. The request is over when there are none.
+        # The sequences that need another step. The request is over when there are none. A step in
+        # flight holds this list, so it is replaced and never changed.
         self.running = list(range(params.width))
         # Why the request failed, if it did.
         self.error: SerrateError | None = None
         # In the order of the outputs, from when that is known.
         self._results: list[_Completion] = []
 
-    def update(self, indices: Sequence[int], report: np.ndarray) -> None:
-        """Takes the rows of a step's report that belong to the sequences `indices`.
+    @abstractmethod
+    def update(self, indices: Sequence[int], report: Report, row: int) -> None:
+        """Takes the rows of a step's report, from `row` on, of the sequences `indices`.
 
         A row of a sequence that has ended is ignored, so the device may run ahead.
         """
-        if self.running:
-            try:
-                self._update(indices, report)
-            except SerrateError as error:
-                self.running, self.error, self._results = [], error, []
 
     def outputs(self) -> list[CompletionOutput]:
         """Once nothing is running, the request's results. Where they are ranked, best first."""
-        return [each.whole(index) for index, each in enumerate(self._results)]
+        return [each.since(0, index) for index, each in enumerate(self._results)]
 
     def deltas(self) -> list[CompletionOutput]:
         """What each output has gained since the last call. Ranked ones come whole, at the end."""
-        parts = (each.delta(index) for index, each in enumerate(self._results))
-        return [part for part in parts if part.token_ids]
+        deltas = []
+        for index, each in enumerate(self._results):
+            if each.streamed < len(each.token_ids):
+                deltas.append(each.since(each.streamed, index))
+                each.streamed = len(each.token_ids)
+        return deltas
 
-    @abstractmethod
-    def _update(self, indices: Sequence[int], report: np.ndarray) -> None: ...
+    def _fail(self, error: SerrateError) -> None:
+        self.running, self.error, self._results = [], error, []
 
     def _completion(self) -> "_Completion":
         detokenizer, params = self._detokenizer, self.params
@@ -72,49 +74,44 @@ class _Completion:
 
     def __init__(self, params: ResolvedParams, text: TextStream | None) -> None:
         self._params, self._text = params, text
-        self.output = CompletionOutput(0, logprobs=None if params.logprobs is None else [])
+        self.token_ids: list[int] = []
+        self.finish_reason: FinishReason | None = None
+        self.cumulative_logprob: float | None = None
+        self._logprobs: list[dict[int, float]] = []
         # The text that each token released, and how many tokens have been streamed.
         self._pieces: list[str] = []
-        self._streamed = 0
+        self.streamed = 0
 
-    def add(self, token: int, logprob: float, ends_item: bool, row: np.ndarray) -> None:
-        """`row` is the report's row whose logits gave the token."""
-        params, output, text = self._params, self.output, self._text
-        output.token_ids.append(token)
-        if params.needs_logprobs:
-            output.cumulative_logprob = (output.cumulative_logprob or 0.0) + logprob
-        if output.logprobs is not None:
-            tokens = row[columns.TOP_TOKENS][: params.logprobs].astype(int).tolist()
-            top = dict(zip(tokens, row[columns.TOP_LOGPROBS].tolist(), strict=False))
-            output.logprobs.append({**top, token: logprob})
-        is_end, is_last = token in params.end_tokens, len(output.token_ids) == params.max_tokens
-        piece = text.add(token) if text and not is_end else ""
-        if text and (is_end or ends_item or is_last):
-            piece += text.finish()
-        self._pieces.append(piece)
+    def add(self, token: int, ends_item: bool) -> None:
+        params, text = self._params, self._text
+        self.token_ids.append(token)
+        is_end, is_last = token in params.end_tokens, len(self.token_ids) == params.max_tokens
+        if text:
+            piece = "" if is_end else text.add(token)
+            self._pieces.append(piece + text.finish() if is_end or ends_item or is_last else piece)
         # An end token that the limit forced does not mean that the model had finished.
-        was_forced = is_last and params.forced_last is not None
-        if (is_end and not was_forced) or ends_item or (text and text.stopped):
-            output.finish_reason = "stop"
+        stops = is_end and not (is_last and params.forced_last is not None)
+        if stops or ends_item or (text and text.stopped):
+            self.finish_reason = "stop"
         elif is_last:
-            output.finish_reason = "length"
+            self.finish_reason = "length"
 
-    def whole(self, index: int) -> CompletionOutput:
-        return self._since(0, index)
+    def add_logprobs(self, token: int, logprob: float, row: np.ndarray) -> None:
+        """`row` is the report's row whose logits gave the token."""
+        self.cumulative_logprob = (self.cumulative_logprob or 0.0) + logprob
+        if (count := self._params.logprobs) is not None:
+            tokens = row[columns.TOP_TOKENS][:count].astype(int).tolist()
+            top = dict(zip(tokens, row[columns.TOP_LOGPROBS].tolist(), strict=False))
+            self._logprobs.append({**top, token: logprob})
 
-    def delta(self, index: int) -> CompletionOutput:
-        start, self._streamed = self._streamed, len(self._pieces)
-        return self._since(start, index)
-
-    def _since(self, start: int, index: int) -> CompletionOutput:
-        output = self.output
+    def since(self, start: int, index: int) -> CompletionOutput:
         return CompletionOutput(
             index,
             "".join(self._pieces[start:]),
-            output.token_ids[start:],
-            output.finish_reason,
-            None if output.logprobs is None else output.logprobs[start:],
-            output.cumulative_logprob,
+            self.token_ids[start:],
+            self.finish_reason,
+            None if self._params.logprobs is None else self._logprobs[start:],
+            self.cumulative_logprob,
         )
 
 
@@ -126,26 +123,31 @@ class _Samples(Search):
     ) -> None:
         super().__init__(params, prompt, detokenizer)
         self._sequences = [self._completion() for _ in self.running]
+        self._needs_logprobs = params.needs_logprobs
         if params.n == params.width:
             self._results = self._sequences
 
-    def _update(self, indices: Sequence[int], report: np.ndarray) -> None:
-        for at, index in enumerate(indices):
-            sequence = self._sequences[index]
-            if sequence.output.finish_reason:
-                continue
-            row = report[at]
-            peak, token, _, score, logprob, ends = row[: columns.CHOICE.stop].tolist()
-            if not math.isfinite(peak):
-                raise _not_finite(len(sequence.output.token_ids))
-            if not math.isfinite(score):
-                raise _nothing_allowed(len(sequence.output.token_ids))
-            sequence.add(int(token), logprob, bool(ends), row)
-        self.running = [i for i in self.running if not self._sequences[i].output.finish_reason]
+    def update(self, indices: Sequence[int], report: Report, row: int) -> None:
+        for index in indices:
+            sequence, token = self._sequences[index], report.tokens[row]
+            if sequence.finish_reason or self.error:
+                pass
+            elif token < 0:
+                fault = _not_finite if token == NOT_FINITE else _nothing_allowed
+                self._fail(fault(len(sequence.token_ids)))
+            else:
+                if self._needs_logprobs:
+                    values = report.rows[row]
+                    sequence.add_logprobs(token, float(values[columns.LOGPROB]), values)
+                sequence.add(token, report.ends[row])
+                if sequence.finish_reason:
+                    self._end(index)
+            row += 1
+
+    def _end(self, index: int) -> None:
+        self.running = [each for each in self.running if each != index]
         if not self.running and not self._results:
-            ranked = sorted(
-                self._sequences, key=lambda each: -(each.output.cumulative_logprob or 0)
-            )
+            ranked = sorted(self._sequences, key=lambda each: -(each.cumulative_logprob or 0))
             self._results = ranked[: self.params.n]
 
 
@@ -167,22 +169,25 @@ class _Beams(Search):
         self._reports: list[np.ndarray] = []
         self._ended: list[_Hypothesis] = []
 
-    def _update(self, indices: Sequence[int], report: np.ndarray) -> None:
-        params = self.params
-        if not np.isfinite(report[:, columns.PEAK]).all():
-            raise _not_finite(len(self._reports))
+    def update(self, indices: Sequence[int], report: Report, row: int) -> None:
+        params, rows = self.params, report.rows[row : row + len(indices)]
+        if not self.running:
+            return
+        if NOT_FINITE in report.tokens[row : row + len(indices)]:
+            self._fail(_not_finite(len(self._reports)))
+            return
         kept = columns.CANDIDATE.stop if params.logprobs is None else columns.COLUMNS
-        self._reports.append(report[:, :kept].copy())
-        length, candidates = len(self._reports), report[:, columns.CANDIDATE]
+        self._reports.append(rows[:, :kept].copy())
+        length, candidates = len(self._reports), rows[:, columns.CANDIDATE]
         _, _, scores, _, ends = candidates.T
         ending = (scores > -math.inf) & ((ends > 0) | (length == params.max_tokens))
         for score, last in zip(scores[ending].tolist(), candidates[ending].tolist(), strict=True):
             self._ended.append(_Hypothesis(score / length**params.length_penalty, length, last))
         self._ended = sorted(self._ended, key=lambda each: -each.score)[: params.width]
         if self._is_over():
-            if not self._ended:
-                raise _nothing_allowed(length - 1)
             self.running, self._results = [], [*map(self._complete, self._ended[: params.n])]
+            if not self._ended:
+                self._fail(_nothing_allowed(length - 1))
 
     def _is_over(self) -> bool:
         params, length = self.params, len(self._reports)
@@ -197,7 +202,7 @@ class _Beams(Search):
         return params.early_stopping is True or not can_improve
 
     def _path(self, length: int, last: list[float]) -> list[tuple[int, float, bool, np.ndarray]]:
-        """The arguments of `_Completion.add` for each token that leads to `last`."""
+        """Each token up to `last`, its log-probability, whether it ends an item, and its row."""
         path = []
         for step in reversed(range(length)):
             token, parent, _, logprob, ends = last
@@ -208,10 +213,11 @@ class _Beams(Search):
 
     def _complete(self, hypothesis: _Hypothesis) -> _Completion:
         completion = self._completion()
-        for step in self._path(hypothesis.length, hypothesis.last):
-            if not completion.output.finish_reason:
-                completion.add(*step)
-        _, _, completion.output.cumulative_logprob, _, _ = hypothesis.last
+        for token, logprob, ends_item, row in self._path(hypothesis.length, hypothesis.last):
+            if not completion.finish_reason:
+                completion.add_logprobs(token, logprob, row)
+                completion.add(token, ends_item)
+        _, _, completion.cumulative_logprob, _, _ = hypothesis.last
         return completion
 
 

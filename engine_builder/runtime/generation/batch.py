@@ -1,49 +1,48 @@
-"""What one step works on, as lists of integers on the host."""
+"""What one step works on, as columns of integers on the host."""
 
+from array import array
 from collections.abc import Sequence
-from typing import NamedTuple
 
-from ..decoding import Variant
+import numpy as np
+
+from ..decoding import PLAIN, Variant
 from .request import Request
 
-# In place of a token that the device chose in the step before, and the host may not have seen.
-CHOSEN = -1
-Columns = dict[str, list[int]]
+# Arrays of int64. They grow as lists do, and are copied as memory, with no work for each entry.
+Columns = dict[str, array]
 
-
-class Choice(NamedTuple):
-    """The sequences of a request that get a token, and their first row in the step's report."""
-
-    request: Request
-    indices: Sequence[int]
-    row: int
-
-
-# Each list has an entry for each token, for each sequence, or for each sequence and one more.
+# Each column has an entry for each token, for each sequence, or for each sequence and one more.
 TOKEN_COLUMNS = ("tokens", "positions", "token_lanes")
 OFFSET_COLUMNS = ("offsets", "cross_offsets")
 
 
 class Batch:
-    """The decoder's rows: parts of prompts, and the last token of each sequence that is growing."""
+    """The decoder's rows: the last token of each growing sequence, then parts of prompts."""
 
-    def __init__(self) -> None:
-        self.tokens: list[int] = []
-        self.positions: list[int] = []
-        self.token_lanes: list[int] = []
+    def __init__(self, growing: Sequence[Request] = ()) -> None:
+        # The sequences of each request that get a token, in the order of the step's report.
+        self.choices = {request: request.search.running for request in growing}
+        lanes, lengths, ends = [], [], [0]
+        for request, indices in self.choices.items():
+            request.length = length = request.length + 1
+            for index in indices:
+                lanes.append(request.lanes[index])
+                lengths.append(length)
+            ends.append(len(lanes))
         # Self-attention's sequences.
-        self.offsets: list[int] = [0]
-        self.lanes: list[int] = []
-        self.lengths: list[int] = []
+        self.lanes, self.lengths = array("q", lanes), array("q", lengths)
+        self.offsets = _counting(0, len(lanes) + 1)
+        # A lane stands for the token that the device last chose there, which the host may not have
+        # seen. A prompt's token is given as `~token`.
+        self.tokens, self.token_lanes = self.lanes[:], self.lanes[:]
+        self.positions = _column(np.asarray(self.lengths) - 1)
         # To cross-attention a request's beams are one sequence, so its keys are read once.
-        self.cross_offsets: list[int] = [0]
-        self.cross_lanes: list[int] = []
-        self.cross_lengths: list[int] = []
+        self.cross_offsets = array("q", ends)
+        self.cross_lanes = array("q", [request.lanes[0] for request in growing])
+        self.cross_lengths = array("q", [len(request.source) for request in growing])
         # The rows whose logits choose a token.
-        self.picked: list[int] = []
-        self.picked_lanes: list[int] = []
-        self.picked_lengths: list[int] = []
-        self.choices: list[Choice] = []
+        self.picked = self.offsets[:-1]
+        self.picked_lanes, self.picked_lengths = self.lanes[:], self.lengths[:]
 
     @property
     def columns(self) -> Columns:
@@ -51,52 +50,48 @@ class Batch:
 
     @property
     def variant(self) -> Variant:
-        return Variant.covering(choice.request.variant for choice in self.choices)
+        return Variant.covering(
+            [each.variant for each in self.choices if each.variant is not PLAIN]
+        )
 
     def add_prompt(self, request: Request, count: int) -> None:
         """The next `count` tokens of its prompt. After the last, each sequence gets a token."""
         start, end, prompt = request.length, request.length + count, request.search.prompt
-        self.tokens += prompt[start:end]
-        self.positions += range(start, end)
-        self.token_lanes += request.lanes[:1] * count
+        request.length, lanes = end, request.lanes
+        self.tokens += _column(~np.asarray(array("q", prompt[start:end])))
+        self.positions += _counting(start, end)
+        self.token_lanes += repeated(lanes[0], count)
         self.offsets.append(len(self.tokens))
-        self.lanes.append(request.lanes[0])
+        self.lanes.append(lanes[0])
         self.lengths.append(end)
-        self._advance(request, end)
-        if end == len(prompt):
-            self._choose(request, request.lanes, [len(self.tokens) - 1] * len(request.lanes))
-
-    def add_step(self, request: Request) -> None:
-        lanes = [request.lanes[index] for index in request.search.running]
-        first, count = len(self.tokens), len(lanes)
-        self.tokens += [CHOSEN] * count
-        self.positions += [request.length] * count
-        self.token_lanes += lanes
-        self.offsets += range(first + 1, first + count + 1)
-        self.lanes += lanes
-        self.lengths += [request.length + 1] * count
-        self._advance(request, request.length + 1)
-        self._choose(request, lanes, range(first, first + count))
-
-    def _advance(self, request: Request, length: int) -> None:
-        request.length = length
         self.cross_offsets.append(len(self.tokens))
-        self.cross_lanes.append(request.lanes[0])
+        self.cross_lanes.append(lanes[0])
         self.cross_lengths.append(len(request.source))
-
-    def _choose(self, request: Request, lanes: list[int], rows: Sequence[int]) -> None:
-        self.choices.append(Choice(request, request.search.running, len(self.picked)))
-        self.picked += rows
-        self.picked_lanes += lanes
-        self.picked_lengths += [request.length] * len(lanes)
+        if end == len(prompt):
+            self.choices[request] = request.search.running
+            self.picked += repeated(len(self.tokens) - 1, len(lanes))
+            self.picked_lanes.fromlist(lanes)
+            self.picked_lengths += repeated(end, len(lanes))
 
 
 def source_columns(requests: Sequence[Request]) -> Columns:
     """The encoder's rows."""
-    columns: Columns = {"tokens": [], "positions": [], "token_lanes": [], "offsets": [0]}
+    columns = {name: array("q") for name in TOKEN_COLUMNS} | {"offsets": array("q", [0])}
     for request in requests:
-        columns["tokens"] += request.source
-        columns["positions"] += range(len(request.source))
-        columns["token_lanes"] += request.lanes[:1] * len(request.source)
+        columns["tokens"] += array("q", request.source)
+        columns["positions"] += _counting(0, len(request.source))
+        columns["token_lanes"] += repeated(request.lanes[0], len(request.source))
         columns["offsets"].append(len(columns["tokens"]))
     return columns
+
+
+def _column(values: np.ndarray) -> array:
+    return array("q", values.tobytes())
+
+
+def _counting(start: int, end: int) -> array:
+    return _column(np.arange(start, end, dtype=np.int64))
+
+
+def repeated(value: int, count: int) -> array:
+    return array("q", [value]) * count

@@ -17,10 +17,11 @@ from ...errors import EngineError
 from ...format.generation import GenerationConfig
 from ...graph.conversions import TORCH_FROM_NUMPY
 from ...graph.ir import Tensor
-from ..transfers import to_device
+from ..transfers import array_to_device
 from .request import Request
 
 PAGE_SIZE = 16
+_PAGE_SLOTS = np.arange(PAGE_SIZE)
 # The default size: this share of a GPU's free memory, which leaves room to load the next version
 # beside it, or this many bytes of the host's, which are touched only as they are used.
 _GPU_SHARE, _HOST_BYTES = 0.4, 2**32
@@ -65,10 +66,12 @@ class KVCache:
         }
         # Rows that only fill a bucket take the last lane, whose slots are nowhere.
         self.spare_lane = config.max_batch_size
-        self.table, self.source_table = (
-            torch.full((self.spare_lane + 1, width), -1, dtype=torch.int32, device=device)
-            for width in (config.max_seq_len, source_len)
-        )
+        # The two tables share their memory, so that one copy writes to both.
+        lanes, width = self.spare_lane + 1, config.max_seq_len + source_len
+        self._entries = torch.full((lanes * width,), -1, dtype=torch.int32, device=device)
+        split = lanes * config.max_seq_len
+        self.table = self._entries[:split].view(lanes, config.max_seq_len)
+        self.source_table = self._entries[split:].view(lanes, source_len)
         # Both are taken from the end.
         self._free_pages = list(reversed(range(self.page_count)))
         self._free_lanes = list(reversed(range(self.spare_lane)))
@@ -96,16 +99,20 @@ class KVCache:
 
     def write_tables(self, requests: Sequence[Request]) -> None:
         """For requests that have just been given their pages. The source is in the first lane."""
-        rows, sources = [], []
+        width, source_width = self.table.shape[1], self.source_table.shape[1]
+        places, values = [], []
         for request in requests:
-            slots = (np.array(request.pages)[:, None] * PAGE_SIZE + np.arange(PAGE_SIZE)).ravel()
-            ends = np.cumsum([len(request.source), len(request.search.prompt)])
-            source, prompt, rest = np.split(slots[: request.slots], ends)
-            sources.append(source)
-            rows += [np.concatenate([prompt, own]) for own in np.split(rest, len(request.lanes))]
-        self._write(self.table, [lane for request in requests for lane in request.lanes], rows)
-        if self.source_table.shape[1]:
-            self._write(self.source_table, [request.lanes[0] for request in requests], sources)
+            slots = (np.array(request.pages)[:, None] * PAGE_SIZE + _PAGE_SLOTS).ravel()
+            source, prompt, own = len(request.source), request.growth.start, len(request.growth)
+            start = self.table.numel() + request.lanes[0] * source_width
+            places.append(np.arange(start, start + source))
+            values.append(slots[:source])
+            shared, rest = slots[source : source + prompt], slots[source + prompt :]
+            for index, lane in enumerate(request.lanes):
+                places.append(np.arange(lane * width, lane * width + prompt + own))
+                values += shared, rest[index * own : (index + 1) * own]
+        places, values = array_to_device(np.concatenate(places + values), self._device).chunk(2)
+        self._entries.index_copy_(0, places, values.int())
 
     def follow_parents(
         self, lanes: torch.Tensor, parents: torch.Tensor, lengths: torch.Tensor
@@ -114,10 +121,3 @@ class KVCache:
         rows = self.table.index_select(0, lanes)
         is_past = torch.arange(rows.shape[1], device=self._device) < lengths[:, None]
         self.table.index_copy_(0, lanes, torch.where(is_past, rows.index_select(0, parents), rows))
-
-    def _write(self, table: torch.Tensor, lanes: list[int], rows: list[np.ndarray]) -> None:
-        values = np.full((len(rows), max(map(len, rows))), -1, np.int32)
-        for padded, row in zip(values, rows, strict=True):
-            padded[: len(row)] = row
-        places, moved = (to_device(torch.as_tensor(x), self._device) for x in (lanes, values))
-        table[:, : values.shape[1]].index_copy_(0, places, moved)

@@ -4,6 +4,7 @@ import logging
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from numbers import Integral
 from pathlib import Path
 from queue import SimpleQueue
@@ -19,7 +20,7 @@ from ...batching.resolved_params import DecodingLimits
 from ...batching.sampling_params import SamplingParams
 from ...batching.tokenizer import load_tokenizer
 from ...errors import EngineError, InputError, SerrateError, first_line
-from ...exact_arithmetic import exact_arithmetic
+from ...exact_arithmetic import exact_arithmetic, needs_exact_arithmetic
 from ...format.catalog import Catalog
 from ...format.dims import Sizes
 from ...format.generation import GenerationConfig
@@ -184,10 +185,10 @@ class Generator(Runner):
 
     def _run(self) -> None:
         device = self.model.device
-        with torch.cuda.device(device.index if device.type == "cuda" else -1):
+        with torch.cuda.device(device.index if device.type == "cuda" else -1), torch.no_grad():
             while self._take_news():
                 try:
-                    with exact_arithmetic():
+                    with exact_arithmetic() if needs_exact_arithmetic() else nullcontext():
                         self._scheduler.step()
                 except Exception as error:
                     logger.exception("a step of generation failed")

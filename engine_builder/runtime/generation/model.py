@@ -1,15 +1,14 @@
-"""The device's side of generation. Nothing here waits for the device but `Report.read`."""
+"""The device's side of generation. Nothing here waits for the device but `PendingReport.read`."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from ...backends.program import Program, Step, Tensors
 from ...format.generation import GenerationConfig
-from ..decoding import Sampler, Variant
-from .batch import CHOSEN, TOKEN_COLUMNS, Batch, source_columns
+from ..decoding import Report, Sampler, Variant
+from .batch import TOKEN_COLUMNS, Batch, source_columns
 from .cache import KVCache
 from .request import Request
 from .steps import VARIANT, StepRunner
@@ -17,16 +16,16 @@ from .steps import VARIANT, StepRunner
 Values = Mapping[str, torch.Tensor]
 
 
-class Report(NamedTuple):
+class PendingReport(NamedTuple):
     """The sampler's report of a step, on its way to the host."""
 
     values: torch.Tensor
-    arrived: torch.cuda.Event | torch.Event | None
+    arrived: torch.Event | None
 
-    def read(self) -> np.ndarray:
+    def read(self) -> Report:
         if self.arrived is not None:
             self.arrived.synchronize()
-        return self.values.numpy()
+        return Report(self.values.numpy())
 
 
 class Model:
@@ -40,7 +39,7 @@ class Model:
         device: torch.device,
     ) -> None:
         self.cache, self.device, self._sampler = cache, device, sampler
-        state, spare = _State(cache, sampler, device), cache.spare_lane
+        state, spare = _State(cache, sampler, config.vocab_size, device), cache.spare_lane
         columns = [name for name in Batch().columns if encoder or not name.startswith("cross_")]
         look_up = _named_step("look up", columns, decoder.inputs, state.decoder_inputs)
         (logits,), picks = decoder.outputs, ["picked_lanes", "picked_lengths", VARIANT]
@@ -66,22 +65,26 @@ class Model:
         if self.encoder is not None:
             self.encoder(source_columns(requests))
 
-    def step(self, batch: Batch) -> Report:
+    def step(self, batch: Batch) -> PendingReport:
         report, _ = self.decoder(batch.columns, batch.variant)
         if not report.is_cuda:
-            return Report(report, None)
-        return Report(
-            report.to("cpu", non_blocking=True), torch.cuda.current_stream().record_event()
-        )
+            return PendingReport(report, None)
+        report, arrived = report.to("cpu", non_blocking=True), torch.Event(self.device)
+        arrived.record(torch.accelerator.current_stream(self.device.index))
+        return PendingReport(report, arrived)
 
 
 class _State:
     """What steps read and write. Inside `Model`, it would be part of a reference cycle."""
 
-    def __init__(self, cache: KVCache, sampler: Sampler, device: torch.device) -> None:
+    def __init__(
+        self, cache: KVCache, sampler: Sampler, vocab_size: int, device: torch.device
+    ) -> None:
         self._cache, self._sampler = cache, sampler
-        # The token that each lane was last given.
-        self._chosen = torch.zeros(cache.spare_lane + 1, dtype=torch.int64, device=device)
+        # What each entry of `Batch.tokens` stands for: the token that each lane was last given, and
+        # then the vocabulary, to be indexed from the end.
+        chosen = torch.zeros(cache.spare_lane + 1, dtype=torch.int64, device=device)
+        self._tokens = torch.cat([chosen, torch.arange(vocab_size, device=device).flip(0)])
 
     def encoder_inputs(self, given: Values) -> Values:
         slots = self._cache.source_table[given["token_lanes"], given["positions"]]
@@ -89,10 +92,10 @@ class _State:
         return named | self._cache.layers
 
     def decoder_inputs(self, given: Values) -> Values:
-        cache, tokens, lanes = self._cache, given["tokens"], given["token_lanes"]
+        cache = self._cache
         found = {
-            "tokens": torch.where(tokens == CHOSEN, self._chosen.index_select(0, lanes), tokens),
-            "slots": cache.table[lanes, given["positions"]],
+            "tokens": self._tokens[given["tokens"]],
+            "slots": cache.table[given["token_lanes"], given["positions"]],
             "page_table": cache.table.index_select(0, given["lanes"]),
         }
         if "cross_lanes" in given:
@@ -102,7 +105,7 @@ class _State:
     def choose(self, *tensors: torch.Tensor) -> Tensors:
         logits, lanes, lengths, variant = tensors
         step = self._sampler.step(logits, lanes, lengths, Variant._make(variant.tolist()))
-        self._chosen.index_copy_(0, lanes, step.tokens)
+        self._tokens.index_copy_(0, lanes, step.tokens)
         if step.parents is not None:
             self._cache.follow_parents(lanes, step.parents, lengths)
         return [step.report]

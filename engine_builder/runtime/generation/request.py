@@ -6,7 +6,7 @@ from functools import cached_property
 
 from ...batching.outputs import RequestOutput
 from ...errors import SerrateError
-from ..decoding import Search, Variant
+from ..decoding import PLAIN, Search, Variant
 
 Listener = Callable[["Request", RequestOutput | SerrateError], None]
 
@@ -18,12 +18,18 @@ class Request:
     search: Search
     listener: Listener | None = None
     streams: bool = False
-    variant: Variant = field(default_factory=Variant)
+    variant: Variant = PLAIN
     # While it runs: a row of the cache's tables for each of its sequences, and its pages.
     lanes: list[int] = field(default_factory=list)
     pages: list[int] = field(default_factory=list)
     # How many tokens of each sequence have been given to the decoder.
     length: int = 0
+    # The lengths at which it grows by a token: from its prompt's, until it needs no more logits.
+    growth: range = field(init=False)
+
+    def __post_init__(self) -> None:
+        start = len(self.search.prompt)
+        self.growth = range(start, start + self.search.params.max_tokens - 1)
 
     @cached_property
     def prompt_token_ids(self) -> list[int]:
@@ -32,5 +38,4 @@ class Request:
     @property
     def slots(self) -> int:
         """The most keys that it stores. All its sequences share the prompt's."""
-        params = self.search.params
-        return len(self.source) + len(self.search.prompt) + params.width * (params.max_tokens - 1)
+        return len(self.source) + self.growth.start + self.search.params.width * len(self.growth)

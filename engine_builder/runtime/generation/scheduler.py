@@ -6,7 +6,7 @@ from collections import OrderedDict
 from ...batching.outputs import RequestOutput
 from ...errors import SerrateError
 from .batch import Batch
-from .model import Model, Report
+from .model import Model, PendingReport
 from .request import Request
 
 logger = logging.getLogger("serrate")
@@ -23,7 +23,7 @@ class Scheduler:
         self._model, self._budget, self._runs_ahead = model, max_num_tokens, runs_ahead
         self.waiting: OrderedDict[Request, None] = OrderedDict()
         self.running: dict[Request, None] = {}
-        self._unread: tuple[Batch, Report] | None = None
+        self._unread: tuple[Batch, PendingReport] | None = None
 
     @property
     def is_busy(self) -> bool:
@@ -66,32 +66,37 @@ class Scheduler:
 
     def _plan(self) -> Batch:
         """Every growing sequence gets a token. Prompts share the budget, so none stalls them."""
-        batch, budget = Batch(), self._budget
+        growing, prompts, budget = [], [], self._budget
         for request in self.running:
-            search = request.search
-            unread = len(search.prompt) - request.length
-            if unread > 0 and budget:
-                batch.add_prompt(request, count := min(unread, budget))
+            if request.length in request.growth:
+                growing.append(request)
+            elif request.length < request.growth.start:
+                prompts.append(request)
+        batch = Batch(growing)
+        for request in prompts:
+            if count := min(request.growth.start - request.length, budget):
+                batch.add_prompt(request, count)
                 budget -= count
-            elif 0 <= -unread < search.params.max_tokens - 1:
-                batch.add_step(request)
         return batch
 
-    def _collect(self, batch: Batch, report: Report) -> None:
-        rows = report.read()
-        for request, indices, row in batch.choices:
-            if request not in self.running:
-                continue
-            search = request.search
-            search.update(indices, rows[row : row + len(indices)])
-            if finished := not search.running:
-                self.remove(request)
-            if search.error is not None:
-                self._tell(request, search.error)
-            elif request.streams or finished:
-                outputs = search.deltas() if request.streams else search.outputs()
-                if outputs or finished:
-                    self._tell(request, RequestOutput(request.prompt_token_ids, outputs, finished))
+    def _collect(self, batch: Batch, pending: PendingReport) -> None:
+        report, row = pending.read(), 0
+        for request, indices in batch.choices.items():
+            if request in self.running:
+                request.search.update(indices, report, row)
+                if not request.search.running or request.streams:
+                    self._answer(request)
+            row += len(indices)
+
+    def _answer(self, request: Request) -> None:
+        search = request.search
+        if finished := not search.running:
+            self.remove(request)
+        outputs = search.deltas() if request.streams else search.outputs()
+        if search.error is not None:
+            self._tell(request, search.error)
+        elif outputs or finished:
+            self._tell(request, RequestOutput(request.prompt_token_ids, outputs, finished))
 
     def _tell(self, request: Request, outcome: RequestOutput | SerrateError) -> None:
         assert request.listener is not None

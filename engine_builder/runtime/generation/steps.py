@@ -1,29 +1,32 @@
 """Runs a program on a batch's columns. On a GPU that is one copy and, by bucket, one CUDA graph."""
 
+from array import array
 from bisect import bisect_left
 from collections.abc import Iterable
+from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from ...backends.program import Program, Tensors
 from ...format.dims import Sizes
 from ..cuda_graphs.cache import BucketRule, GraphCache
-from ..decoding import Variant
+from ..decoding import PLAIN, Variant
 from ..runners.base import can_capture
-from .batch import OFFSET_COLUMNS, TOKEN_COLUMNS, Columns
+from ..transfers import stage
+from .batch import OFFSET_COLUMNS, TOKEN_COLUMNS, Columns, repeated
 
 # The program's last input, on the host.
 VARIANT = "variant"
-# A step with prompts has one of these counts of tokens, and of sequences. More tokens take longer
-# to run than to launch.
+# A step with prompts has one of these counts of tokens, and of sequences. Above them, the tokens
+# double in four rungs.
 _TOKENS = (32, 64, 128, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096)
 _SEQUENCES = (8, 64, 2**31)
 # Each column starts at a multiple of this many integers, so no kernel meets a new alignment.
 _ALIGNMENT = 32
 _MOST_GRAPHS, _MOST_COSTLY_GRAPHS = 192, 32
-_GREEDY = Variant()
 
 
 class _Span(NamedTuple):
@@ -32,6 +35,7 @@ class _Span(NamedTuple):
     name: str
     start: int
     end: int
+    next_start: int
 
 
 class StepRunner:
@@ -49,7 +53,7 @@ class StepRunner:
         captures = can_capture(program, device)
         self.graphs = GraphCache(program, self.buckets, device) if captures else None
 
-    def __call__(self, columns: Columns, variant: Variant = _GREEDY) -> Tensors:
+    def __call__(self, columns: Columns, variant: Variant = PLAIN) -> Tensors:
         """The outputs hold until the next call."""
         sequences = max(len(columns["offsets"]) - 1, len(columns.get("picked", ())))
         sizes = _sizes(len(columns["tokens"]), sequences, variant)
@@ -67,15 +71,20 @@ class StepBuckets(BucketRule):
     def __init__(
         self, program: Program, most: Sizes, spare_lane: int, device: torch.device, decodes: bool
     ) -> None:
-        self._names, self._spare_lane, limit = program.inputs[:-1], spare_lane, most["sequences"]
+        self._names, self._spare_lane = tuple(program.inputs[:-1]), spare_lane
+        self._device, limit = device, most["sequences"]
         steps = (1, 2, 4, 8, 16, *range(32, 128, 16), *range(128, limit, 64), limit)
         self._steps = _ladder(steps if decodes else (), limit)
-        self._tokens, self._sequences = _ladder(_TOKENS, most["tokens"]), _ladder(_SEQUENCES, limit)
-        self._buffer = torch.zeros(self._spans(most)[-1].end, dtype=torch.int64, device=device)
+        # A costly graph holds memory of its own, which grows with its tokens.
+        tokens = _TOKENS if program.graphs_are_costly else _token_rungs(most["tokens"])
+        self._tokens, self._sequences = _ladder(tokens, most["tokens"]), _ladder(_SEQUENCES, limit)
+        self._buffer = torch.zeros(
+            self._spans(most)[-1].next_start, dtype=torch.int64, device=device
+        )
         sizes = {(size, size) for size in self._steps}
         if not program.graphs_are_costly:
             sizes |= set(product(self._tokens, self._sequences))
-        self.at_load = [_sizes(*each, _GREEDY) for each in sorted(sizes, reverse=True)]
+        self.at_load = [_sizes(*each, PLAIN) for each in sorted(sizes, reverse=True)]
         self.most = _MOST_COSTLY_GRAPHS if program.graphs_are_costly else _MOST_GRAPHS
 
     def bucket(self, sizes: Sizes) -> Sizes | None:
@@ -93,36 +102,43 @@ class StepBuckets(BucketRule):
 
     def views(self, sizes: Sizes) -> Tensors:
         variant = torch.tensor([sizes[name] for name in Variant._fields], device="cpu")
-        return [*(self._buffer[start:end] for _, start, end in self._spans(sizes)), variant]
+        return [*(self._buffer[start:end] for _, start, end, _ in self._spans(sizes)), variant]
 
     def upload(self, columns: Columns, sizes: Sizes) -> None:
         """The rest of a bucket is empty sequences, and rows of the spare lane."""
-        spans = self._spans(sizes)
-        size, pinned = spans[-1].end, self._buffer.is_cuda
-        # PyTorch does not hand pinned memory out again until the copy has run.
-        staged = torch.zeros(size, dtype=torch.int64, device="cpu", pin_memory=pinned)
-        host = staged.numpy()
-        for name, start, end in spans:
-            values = columns.get(name, ())
-            host[start : (filled := start + len(values))] = values
-            if filled < end and name.endswith("lanes"):
-                host[filled:end] = self._spare_lane
-            elif filled < end and name in OFFSET_COLUMNS and values:
-                host[filled:end] = values[-1]
-        self._buffer[:size].copy_(staged, non_blocking=True)
+        packed = array("q")
+        for name, _, _, next_start in self._spans(sizes):
+            packed.extend(values := columns.get(name, ()))
+            filler = self._spare_lane if name.endswith("lanes") else 0
+            if name in OFFSET_COLUMNS and values:
+                filler = values[-1]
+            packed += repeated(filler, next_start - len(packed))
+        staged = stage(np.frombuffer(packed, np.int64), self._device)
+        self._buffer[: len(packed)].copy_(staged, non_blocking=True)
 
     def _spans(self, sizes: Sizes) -> list[_Span]:
-        spans, start = [], 0
-        for name in self._names:
-            count = sizes["tokens" if name in TOKEN_COLUMNS else "sequences"]
-            count += name in OFFSET_COLUMNS
-            spans.append(_Span(name, start, start + count))
-            start += count + -count % _ALIGNMENT
-        return spans
+        return _spans(self._names, sizes["tokens"], sizes["sequences"])
+
+
+@lru_cache(2 * _MOST_GRAPHS)
+def _spans(names: tuple[str, ...], tokens: int, sequences: int) -> list[_Span]:
+    spans, start = [], 0
+    for name in names:
+        count = (tokens if name in TOKEN_COLUMNS else sequences) + (name in OFFSET_COLUMNS)
+        spans.append(_Span(name, start, start + count, start + count + -count % _ALIGNMENT))
+        start = spans[-1].next_start
+    return spans
 
 
 def _sizes(tokens: int, sequences: int, variant: Variant) -> Sizes:
     return {"tokens": tokens, "sequences": sequences, **variant._asdict()}
+
+
+def _token_rungs(limit: int) -> list[int]:
+    rungs = [*_TOKENS]
+    while rungs[-1] < limit:
+        rungs += [rungs[-1] * quarters // 4 for quarters in (5, 6, 7, 8)]
+    return rungs
 
 
 def _ladder(sizes: Iterable[int], limit: int) -> list[int]:

@@ -78,4 +78,4 @@ def _steps(model: Model, ends: dict[Request, list[int]]) -> Iterator[tuple[Reque
             request.search.prompt = targets[request][: ends[request][step]]
             batch.add_prompt(request, ends[request][step] - request.length)
         logits = model.decoder(batch.columns)[1].float().cpu().numpy()
-        yield from ((choice.request, logits[choice.row]) for choice in batch.choices)
+        yield from zip(batch.choices, logits, strict=False)
