@@ -19,10 +19,13 @@ if TYPE_CHECKING:
 
 # The generator does not say when it admits a request, so a queue is counted this often.
 _RECOUNT_SECONDS = 0.01
+# Tokens that come within this time share a part. No reader can tell, and a part costs the engines'
+# process several times what a token does.
+_PART_SECONDS = 0.01
 
 
 class Part(NamedTuple):
-    """What one step added to one of a request's prompts. Its last part is `finished`."""
+    """What one of a request's prompts has gained. Its last part is `finished`."""
 
     prompt: int
     outputs: list[CompletionOutput]
@@ -99,8 +102,8 @@ class Streams:
         self._device_error = device_error
         self._open: dict[Request, _Open] = {}
         self._news: SimpleQueue[tuple[Request, RequestOutput | SerrateError]] = SimpleQueue()
-        self._is_woken, self._waiting = False, 0
-        self._recount: asyncio.TimerHandle | None = None
+        self._is_woken = self._will_recount = False
+        self._waiting = 0
         statistics.generators.add(generator)
 
     def start(self, checked: Sequence[CheckedRequest], listener: Listener) -> Close:
@@ -109,7 +112,7 @@ class Streams:
         self._gauges.require_room()
         requests = [self._generator.prepare_checked(each, with_text=False) for each in checked]
         hear = partial(self._hear, asyncio.get_running_loop())
-        self._generator.submit(requests, hear, stream=True)
+        self._generator.submit(requests, hear, stream=True, interval=_PART_SECONDS)
         now = time.perf_counter()
         self._open |= {each: _Open(index, listener, now) for index, each in enumerate(requests)}
         self._count_waiting()
@@ -147,13 +150,15 @@ class Streams:
             if isinstance(outcome, SerrateError):
                 stream.listener(outcome)
                 continue
+            steps = 1
+            for output in outcome.outputs:
+                tokens += (count := len(output.token_ids))
+                steps = max(steps, count)
             if stream.has_tokens:
-                gaps.add(now - stream.heard)
+                gaps.add((now - stream.heard) / steps)
             else:
                 self._statistics.first_token.observe(now - stream.heard)
             stream.heard, stream.has_tokens = now, True
-            for output in outcome.outputs:
-                tokens += len(output.token_ids)
             if outcome.finished:
                 del self._open[request]
             stream.listener(Part(stream.prompt, outcome.outputs, outcome.finished))
@@ -164,7 +169,10 @@ class Streams:
         waiting = self._generator.usage().waiting
         self._gauges.waiting += waiting - self._waiting
         self._waiting = waiting
-        if self._recount is not None:
-            self._recount.cancel()
-        later = asyncio.get_running_loop().call_later
-        self._recount = later(_RECOUNT_SECONDS, self._count_waiting) if waiting else None
+        if waiting and not self._will_recount:
+            self._will_recount = True
+            asyncio.get_running_loop().call_later(_RECOUNT_SECONDS, self._recount)
+
+    def _recount(self) -> None:
+        self._will_recount = False
+        self._count_waiting()

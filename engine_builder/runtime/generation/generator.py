@@ -1,11 +1,12 @@
 """Takes requests from any thread, and runs the scheduler on a thread of its own."""
 
 import logging
+import math
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
-from numbers import Integral
+from numbers import Integral, Real
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, NamedTuple
@@ -104,13 +105,22 @@ class Generator(Runner):
             )
         return request
 
-    def submit(self, requests: Iterable[Request], listener: Listener, stream: bool = False) -> None:
+    def submit(
+        self,
+        requests: Iterable[Request],
+        listener: Listener,
+        stream: bool = False,
+        interval: float = 0.0,
+    ) -> None:
         """Queues prepared requests, and returns at once.
 
         `listener(request, outcome)` is called on the scheduler's thread, so it must not wait. Its
         last outcome for a request is a finished `RequestOutput`, or a `SerrateError`. With
-        `stream`, each output holds what is new since the one before.
+        `stream`, each output holds what is new since the one before. Between its first and its
+        last, a request then gets at most one in each `interval` seconds.
         """
+        if not (isinstance(interval, Real) and 0 <= interval < math.inf):
+            raise InputError(f"interval is {interval!r:.60}; give a number of seconds, 0 or more")
         requests = list(requests)
         with self._lock:
             if self._is_closed:
@@ -118,7 +128,7 @@ class Generator(Runner):
             if any(request.listener is not None for request in requests):
                 raise InputError("a request can be submitted only once; prepare it again")
             for request in requests:
-                request.listener, request.streams = listener, stream
+                request.listener, request.streams, request.interval = listener, stream, interval
             self._arrived += requests
             if not self._is_active:
                 self._worker.submit(self._run)

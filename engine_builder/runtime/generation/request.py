@@ -1,5 +1,6 @@
 """A request, and how far it has come."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -18,6 +19,9 @@ class Request:
     search: Search
     listener: Listener | None = None
     streams: bool = False
+    # A stream's tokens are joined for this many seconds. Its next part is due at that time.
+    interval: float = 0.0
+    due: float = -math.inf
     variant: Variant = PLAIN
     # While it runs: a row of the cache's tables for each of its sequences, and its pages.
     lanes: list[int] = field(default_factory=list)

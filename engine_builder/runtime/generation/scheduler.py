@@ -1,6 +1,7 @@
 """In-flight batching: requests join and leave at every step, in the order that they came."""
 
 import logging
+import time
 from collections import OrderedDict
 
 from ...batching.outputs import RequestOutput
@@ -80,15 +81,15 @@ class Scheduler:
         return batch
 
     def _collect(self, batch: Batch, pending: PendingReport) -> None:
-        report, row = pending.read(), 0
+        report, now, row = pending.read(), time.monotonic(), 0
         for request, indices in batch.choices.items():
             if request in self.running:
                 request.search.update(indices, report, row)
-                if not request.search.running or request.streams:
-                    self._answer(request)
+                if not request.search.running or (request.streams and now >= request.due):
+                    self._answer(request, now)
             row += len(indices)
 
-    def _answer(self, request: Request) -> None:
+    def _answer(self, request: Request, now: float) -> None:
         search = request.search
         if finished := not search.running:
             self.remove(request)
@@ -96,6 +97,9 @@ class Scheduler:
         if search.error is not None:
             self._tell(request, search.error)
         elif outputs or finished:
+            if request.interval:
+                # Streams fall due together, so that whoever passes them on can do so in bulk.
+                request.due = now - now % request.interval + request.interval
             self._tell(request, RequestOutput(request.prompt_token_ids, outputs, finished))
 
     def _tell(self, request: Request, outcome: RequestOutput | SerrateError) -> None:
