@@ -61,7 +61,7 @@ def test_steps_replay_graphs_and_never_wait(folder_of, kind):
 
 @pytest.mark.gpu
 def test_a_full_batch_of_skewed_lengths(kind, tmp_path):
-    """Heads of real sizes, split caches, steps too large for a graph, and requests that wait."""
+    """Heads of real sizes, split caches, steps of many tokens, and requests that wait."""
     sizes = {"flan": dict(d_kv=64), "qwen3": dict(head_dim=128, max_position_embeddings=1024)}
     model = decoder_model(kind, **sizes[kind])
     model.generation_config.save_pretrained(tmp_path)

@@ -4,7 +4,9 @@ import gc
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from itertools import count
 from queue import SimpleQueue
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,17 +15,19 @@ from support.generation import VARIED, expected_tokens, pad_steps, prompts_of, s
 from support.models.decoders import decoder_model
 
 from serrate.engine_builder import EngineError, InputError, SamplingParams, load_engine
+from serrate.engine_builder.runtime.generation import scheduler as scheduling
 from serrate.engine_builder.runtime.generation.cache import PAGE_SIZE
 from serrate.engine_builder.runtime.generation.scheduler import Scheduler
+from serrate.engine_builder.runtime.generation.steps import StepBuckets
 
 GREEDY = search(1, 12, ignore_eos=True, **VARIED)
 
 
-def with_pages(folder, count):
+def with_pages(folder, pages):
     with load_engine(folder, "cpu") as engine:
         layers = engine.generator.model.cache.layers.values()
         page_bytes = PAGE_SIZE * sum(layer[0].nbytes for layer in layers)
-    return load_engine(folder, "cpu", kv_cache_size=count * page_bytes)
+    return load_engine(folder, "cpu", kv_cache_size=pages * page_bytes)
 
 
 def by_hand(engine, prompts, params=GREEDY, runs_ahead=False):
@@ -66,6 +70,26 @@ def test_padding_to_buckets_and_running_ahead_change_no_token(engine):
     for outputs, parts in zip(alone, heard.values(), strict=True):
         assert [joined(parts, each.index) for each in outputs] == [e.token_ids for e in outputs]
         assert [part.finished for part in parts] == [False] * (len(parts) - 1) + [True]
+
+
+@pytest.mark.parametrize("limit", [76, 8448, 100_000])
+def test_every_step_has_a_bucket_from_the_load(limit):
+    program = SimpleNamespace(inputs=["tokens", "variant"], graphs_are_costly=False)
+    buckets = StepBuckets(program, dict(tokens=limit, sequences=12), 12, torch.device("cpu"), True)
+    assert len(buckets.at_load) < buckets.most
+    for tokens in (*range(1, limit, 97), limit):
+        bucket = buckets.bucket(buckets.at_load[0] | dict(tokens=tokens, sequences=1))
+        assert bucket in buckets.at_load and tokens <= bucket["tokens"] <= max(1.25 * tokens, 4096)
+
+
+def test_a_greedy_request_does_not_inherit_its_lanes_parameters(folder_of):
+    (prompt,), sampled = prompts_of(5), SamplingParams(max_tokens=8, temperature=50, seed=1)
+    expected = expected_tokens(decoder_model("qwen3"), prompt, 1, 8)
+    with load_engine(folder_of("qwen3"), "cpu") as engine:
+        assert expected not in tokens_of(engine.generate([prompt] * 2, sampled))
+        for _ in range(2):
+            results = engine.generate([prompt] * 2, [search(1, 8), sampled])
+            assert tokens_of(results)[0] == expected
 
 
 def test_a_long_prompt_does_not_stall_the_others(folder_of):
@@ -130,6 +154,30 @@ def test_a_stream_gives_the_same_tokens_and_a_dropped_one_is_cancelled(engine):
     next(engine.generator.stream(request))
     engine.generator.close()
     assert len(request.search.outputs()[0].token_ids) < 56
+
+
+def test_an_interval_joins_tokens_but_for_the_first_and_the_last(engine, monkeypatch):
+    generator, (prompt,), parts = engine.generator, prompts_of(7), []
+    expected = tokens_of(engine.generate(prompt, GREEDY))
+    # Each step takes a second.
+    monkeypatch.setattr(scheduling, "time", SimpleNamespace(monotonic=count(1).__next__))
+    requests = [generator.prepare(prompt, GREEDY)]
+    with pytest.raises(InputError, match="interval is -1"):
+        generator.submit(requests, print, stream=True, interval=-1)
+    generator.submit(requests, lambda _, part: parts.append(part), stream=True, interval=5)
+    generator.close()
+    assert [len(part.outputs[0].token_ids) for part in parts] == [1, 4, 5, 2]
+    assert [joined(parts)] == expected
+
+
+def test_cancelling_another_engines_request_takes_no_pages(folder_of):
+    with load_engine(folder_of("qwen3"), "cpu") as one, load_engine(one.path, "cpu") as other:
+        scheduler, (request,), heard = by_hand(one, prompts_of(7))
+        scheduler.step()
+        by_hand(other, [])[0].remove(request)
+        finish(scheduler)
+        assert one.generator.usage().pages_in_use == other.generator.usage().pages_in_use == 0
+    assert len(joined(heard[request])) == 12
 
 
 def test_threads_share_steps(engine):

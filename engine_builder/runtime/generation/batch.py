@@ -2,13 +2,16 @@
 
 from array import array
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
 from ..decoding import PLAIN, Variant
 from .request import Request
 
-# Arrays of int64. They grow as lists do, and are copied as memory, with no work for each entry.
+# A column grows as a list does, but is copied as memory. The device reads its bits as int64; they
+# are unsigned here as Python fills such an array three times as quickly.
+column = partial(array, "Q")
 Columns = dict[str, array]
 
 # Each column has an entry for each token, for each sequence, or for each sequence and one more.
@@ -30,16 +33,16 @@ class Batch:
                 lengths.append(length)
             ends.append(len(lanes))
         # Self-attention's sequences.
-        self.lanes, self.lengths = array("q", lanes), array("q", lengths)
+        self.lanes, self.lengths = column(lanes), column(lengths)
         self.offsets = _counting(0, len(lanes) + 1)
         # A lane stands for the token that the device last chose there, which the host may not have
         # seen. A prompt's token is given as `~token`.
         self.tokens, self.token_lanes = self.lanes[:], self.lanes[:]
-        self.positions = _column(np.asarray(self.lengths) - 1)
+        self.positions = _from_numpy(np.asarray(self.lengths) - 1)
         # To cross-attention a request's beams are one sequence, so its keys are read once.
-        self.cross_offsets = array("q", ends)
-        self.cross_lanes = array("q", [request.lanes[0] for request in growing])
-        self.cross_lengths = array("q", [len(request.source) for request in growing])
+        self.cross_offsets = column(ends)
+        self.cross_lanes = column([request.lanes[0] for request in growing])
+        self.cross_lengths = column([len(request.source) for request in growing])
         # The rows whose logits choose a token.
         self.picked = self.offsets[:-1]
         self.picked_lanes, self.picked_lengths = self.lanes[:], self.lengths[:]
@@ -58,7 +61,7 @@ class Batch:
         """The next `count` tokens of its prompt. After the last, each sequence gets a token."""
         start, end, prompt = request.length, request.length + count, request.search.prompt
         request.length, lanes = end, request.lanes
-        self.tokens += _column(~np.asarray(array("q", prompt[start:end])))
+        self.tokens += _from_numpy(~np.asarray(column(prompt[start:end])))
         self.positions += _counting(start, end)
         self.token_lanes += repeated(lanes[0], count)
         self.offsets.append(len(self.tokens))
@@ -76,22 +79,22 @@ class Batch:
 
 def source_columns(requests: Sequence[Request]) -> Columns:
     """The encoder's rows."""
-    columns = {name: array("q") for name in TOKEN_COLUMNS} | {"offsets": array("q", [0])}
+    columns = {name: column() for name in TOKEN_COLUMNS} | {"offsets": column([0])}
     for request in requests:
-        columns["tokens"] += array("q", request.source)
+        columns["tokens"] += column(request.source)
         columns["positions"] += _counting(0, len(request.source))
         columns["token_lanes"] += repeated(request.lanes[0], len(request.source))
         columns["offsets"].append(len(columns["tokens"]))
     return columns
 
 
-def _column(values: np.ndarray) -> array:
-    return array("q", values.tobytes())
+def _from_numpy(values: np.ndarray) -> array:
+    return column(values.tobytes())
 
 
 def _counting(start: int, end: int) -> array:
-    return _column(np.arange(start, end, dtype=np.int64))
+    return _from_numpy(np.arange(start, end, dtype=np.int64))
 
 
 def repeated(value: int, count: int) -> array:
-    return array("q", [value]) * count
+    return column([value]) * count

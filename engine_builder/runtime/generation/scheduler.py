@@ -43,8 +43,9 @@ class Scheduler:
     def remove(self, request: Request) -> None:
         """Its pages are free at once: whatever next uses them runs after the steps in flight."""
         self.waiting.pop(request, None)
-        self.running.pop(request, None)
-        self._model.cache.release(request)
+        if request in self.running:
+            del self.running[request]
+            self._model.cache.release(request)
 
     def fail_running(self, error: SerrateError) -> None:
         """A failed step may have written some of its keys, so it cannot be run again in parts."""

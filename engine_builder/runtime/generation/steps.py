@@ -1,6 +1,5 @@
 """Runs a program on a batch's columns. On a GPU that is one copy and, by bucket, one CUDA graph."""
 
-from array import array
 from bisect import bisect_left
 from collections.abc import Iterable
 from functools import lru_cache
@@ -16,7 +15,7 @@ from ..cuda_graphs.cache import BucketRule, GraphCache
 from ..decoding import PLAIN, Variant
 from ..runners.base import can_capture
 from ..transfers import stage
-from .batch import OFFSET_COLUMNS, TOKEN_COLUMNS, Columns, repeated
+from .batch import OFFSET_COLUMNS, TOKEN_COLUMNS, Columns, column, repeated
 
 # The program's last input, on the host.
 VARIANT = "variant"
@@ -106,7 +105,7 @@ class StepBuckets(BucketRule):
 
     def upload(self, columns: Columns, sizes: Sizes) -> None:
         """The rest of a bucket is empty sequences, and rows of the spare lane."""
-        packed = array("q")
+        packed = column()
         for name, _, _, next_start in self._spans(sizes):
             packed.extend(values := columns.get(name, ()))
             filler = self._spare_lane if name.endswith("lanes") else 0
