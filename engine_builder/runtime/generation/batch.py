@@ -38,7 +38,7 @@ class Batch:
         # A lane stands for the token that the device last chose there, which the host may not have
         # seen. A prompt's token is given as `~token`.
         self.tokens, self.token_lanes = self.lanes[:], self.lanes[:]
-        self.positions = _from_numpy(np.asarray(self.lengths) - 1)
+        self.positions = _from_numpy(np.frombuffer(self.lengths, np.int64) - 1)
         # To cross-attention a request's beams are one sequence, so its keys are read once.
         self.cross_offsets = column(ends)
         self.cross_lanes = column([request.lanes[0] for request in growing])
@@ -61,7 +61,7 @@ class Batch:
         """The next `count` tokens of its prompt. After the last, each sequence gets a token."""
         start, end, prompt = request.length, request.length + count, request.search.prompt
         request.length, lanes = end, request.lanes
-        self.tokens += _from_numpy(~np.asarray(column(prompt[start:end])))
+        self.tokens += _from_numpy(~np.frombuffer(column(prompt[start:end]), np.int64))
         self.positions += _counting(start, end)
         self.token_lanes += repeated(lanes[0], count)
         self.offsets.append(len(self.tokens))
