@@ -1,12 +1,13 @@
 """In-flight batching: requests join and leave at every step, in the order that they came."""
 
 import logging
+import time
 from collections import OrderedDict
 
 from ...batching.outputs import RequestOutput
 from ...errors import SerrateError
 from .batch import Batch
-from .model import Model, Report
+from .model import Model, PendingReport
 from .request import Request
 
 logger = logging.getLogger("serrate")
@@ -23,7 +24,7 @@ class Scheduler:
         self._model, self._budget, self._runs_ahead = model, max_num_tokens, runs_ahead
         self.waiting: OrderedDict[Request, None] = OrderedDict()
         self.running: dict[Request, None] = {}
-        self._unread: tuple[Batch, Report] | None = None
+        self._unread: tuple[Batch, PendingReport] | None = None
 
     @property
     def is_busy(self) -> bool:
@@ -42,8 +43,9 @@ class Scheduler:
     def remove(self, request: Request) -> None:
         """Its pages are free at once: whatever next uses them runs after the steps in flight."""
         self.waiting.pop(request, None)
-        self.running.pop(request, None)
-        self._model.cache.release(request)
+        if request in self.running:
+            del self.running[request]
+            self._model.cache.release(request)
 
     def fail_running(self, error: SerrateError) -> None:
         """A failed step may have written some of its keys, so it cannot be run again in parts."""
@@ -66,32 +68,40 @@ class Scheduler:
 
     def _plan(self) -> Batch:
         """Every growing sequence gets a token. Prompts share the budget, so none stalls them."""
-        batch, budget = Batch(), self._budget
+        growing, prompts, budget = [], [], self._budget
         for request in self.running:
-            search = request.search
-            unread = len(search.prompt) - request.length
-            if unread > 0 and budget:
-                batch.add_prompt(request, count := min(unread, budget))
+            if request.length in request.growth:
+                growing.append(request)
+            elif request.length < request.growth.start:
+                prompts.append(request)
+        batch = Batch(growing)
+        for request in prompts:
+            if count := min(request.growth.start - request.length, budget):
+                batch.add_prompt(request, count)
                 budget -= count
-            elif 0 <= -unread < search.params.max_tokens - 1:
-                batch.add_step(request)
         return batch
 
-    def _collect(self, batch: Batch, report: Report) -> None:
-        rows = report.read()
-        for request, indices, row in batch.choices:
-            if request not in self.running:
-                continue
-            search = request.search
-            search.update(indices, rows[row : row + len(indices)])
-            if finished := not search.running:
-                self.remove(request)
-            if search.error is not None:
-                self._tell(request, search.error)
-            elif request.streams or finished:
-                outputs = search.deltas() if request.streams else search.outputs()
-                if outputs or finished:
-                    self._tell(request, RequestOutput(request.prompt_token_ids, outputs, finished))
+    def _collect(self, batch: Batch, pending: PendingReport) -> None:
+        report, now, row = pending.read(), time.monotonic(), 0
+        for request, indices in batch.choices.items():
+            if request in self.running:
+                request.search.update(indices, report, row)
+                if not request.search.running or (request.streams and now >= request.due):
+                    self._answer(request, now)
+            row += len(indices)
+
+    def _answer(self, request: Request, now: float) -> None:
+        search = request.search
+        if finished := not search.running:
+            self.remove(request)
+        outputs = search.deltas() if request.streams else search.outputs()
+        if search.error is not None:
+            self._tell(request, search.error)
+        elif outputs or finished:
+            if request.interval:
+                # Streams fall due together, so that whoever passes them on can do so in bulk.
+                request.due = now - now % request.interval + request.interval
+            self._tell(request, RequestOutput(request.prompt_token_ids, outputs, finished))
 
     def _tell(self, request: Request, outcome: RequestOutput | SerrateError) -> None:
         assert request.listener is not None
