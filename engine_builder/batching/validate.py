@@ -120,6 +120,12 @@ class ValueCheck:
         self._name = f"the values computed for {rule.reader}" if rule.reader else repr(rule.tensor)
         self._within_lengths = any((r.tensor, r.kind) == (rule.within, "lengths") for r in rules)
 
+    def table_rows(self, sizes: Sizes) -> list[int]:
+        """If the rule is only that ids index a table, its rows, or those of each feature's."""
+        kind = self._rule.kind
+        is_ids = kind == "feature_index" or (kind == "index" and len(self._bounds) == 1)
+        return [size_of(bound, sizes) for bound in self._bounds] if is_ids else []
+
     def __call__(self, arrays: Arrays, sizes: Sizes) -> None:
         rule, values = self._rule, arrays[self._rule.tensor]
         if not values.size:

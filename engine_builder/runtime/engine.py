@@ -56,7 +56,7 @@ class Engine:
         tensors = self._tensors(inputs)
         sizes = self._sizes(tensors)
         checks = ValueChecks(self._rules.checks, sizes, self._spare, launched)
-        checks.start(tensors)
+        checks.start(tensors, lasting=True)
         with self._lock:
             elsewhere = self._finished and torch.cuda.current_device() != self.device.index
             # A short run is bound by the host, so it enters no context that it can do without.

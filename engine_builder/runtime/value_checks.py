@@ -1,13 +1,18 @@
 """Applies the value rules during a run, without making the GPU wait for the host."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 import torch
 
 from ..batching.validate import ValueCheck
 from ..format.dims import Sizes
-from .transfers import HostCopy, Spare, copy_to_host
+from ..graph.conversions import array_from_tensor
+from .transfers import HostCopy, Spare, array_to_device, copy_to_host
+
+# Copying back and reading this many ids takes the host as long as having the GPU screen them.
+_MANY_IDS = 2**17
 
 
 class ValueChecks:
@@ -29,21 +34,31 @@ class ValueChecks:
         self._before_waiting = before_waiting
         self._copies: dict[str, HostCopy] = {}
         self._arrays: dict[str, np.ndarray] = {}
-        self._begun: list[ValueCheck] = []
+        self._begun: list[Callable[[Mapping[str, np.ndarray], Sizes], None]] = []
         self._events: list[torch.Event] = []
 
-    def start(self, tensors: Mapping[str, torch.Tensor]) -> None:
-        """Begin each check that has not begun and whose tensors are among these."""
+    def start(self, tensors: Mapping[str, torch.Tensor], lasting: bool = False) -> None:
+        """Begin each check that has not begun and whose tensors are among these.
+
+        `lasting` tensors stay as they are until `finish`, so many ids need not be copied now.
+        """
         waiting, self._waiting, last = self._waiting, [], {}
         for check in waiting:
             if check.tensors[0] not in tensors or check.tensors[-1] not in tensors:
                 self._waiting.append(check)
                 continue
-            for name in check.tensors:
+            copied = {name: tensors[name] for name in check.tensors}
+            ids, judge = tensors[check.tensors[0]], check
+            if lasting and ids.is_cuda and ids.numel() >= _MANY_IDS:
+                doubt = may_miss_tables(check.table_rows(self._sizes), *copied.values())
+                if doubt is not None:
+                    name = f"doubt {id(check)}"
+                    judge, copied = partial(_judge_if, name, check, copied), {name: doubt}
+            for name, tensor in copied.items():
                 if name not in self._copies:
-                    copy = self._copies[name] = copy_to_host(tensors[name], self._spare, name)
+                    copy = self._copies[name] = copy_to_host(tensor, self._spare, name)
                     self._arrays[name], last[copy.source] = copy.array, copy.event
-            self._begun.append(check)
+            self._begun.append(judge)
         for device, event in last.items():
             if event is not None:
                 event.record(torch.accelerator.current_stream(device))
@@ -75,3 +90,37 @@ class ValueChecks:
     def _judge(self) -> None:
         while self._begun:
             self._begun.pop(0)(self._arrays, self._sizes)
+
+
+def may_miss_tables(
+    rows: Sequence[int], ids: torch.Tensor, divider: torch.Tensor | None = None
+) -> torch.Tensor | None:
+    """False only if every id is a row of its table. None if their device cannot tell.
+
+    `divider` holds the offsets or the lengths of each feature's bags in turn.
+    """
+    given = [ids] if divider is None else [ids, divider]
+    if any(t.dtype not in (torch.int32, torch.int64) or t.device != ids.device for t in given):
+        return None
+    if not 0 < min(rows, default=0) <= max(rows) < 2**31:
+        return None
+    if divider is None or len(set(rows)) == 1:
+        return ids.clamp(0, min(rows) - 1).ne(ids).any()
+    count, has_end = divmod(len(divider), len(rows))
+    if not count or has_end > 1:
+        return None
+    ends = divider[count::count] if has_end else divider.reshape(len(rows), -1).sum(1).cumsum(0)
+    places = torch.arange(len(ids), device=ids.device)
+    features = torch.bucketize(places, ends[:-1].long().contiguous(), right=True)
+    return ((ids < 0) | (ids >= array_to_device(np.array(rows), ids.device)[features])).any()
+
+
+def _judge_if(
+    doubt: str,
+    check: ValueCheck,
+    tensors: Mapping[str, torch.Tensor],
+    arrays: Mapping[str, np.ndarray],
+    sizes: Sizes,
+) -> None:
+    if arrays[doubt]:
+        check({name: array_from_tensor(tensor) for name, tensor in tensors.items()}, sizes)
