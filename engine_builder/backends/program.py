@@ -39,6 +39,8 @@ class Step:
     choices: Sequence[Choice] = ()
     # The same as `run`, on NumPy arrays. None if it needs PyTorch.
     run_arrays: Callable[..., Any] | None = None
+    # The GPU memory that each fork holds.
+    fork_bytes: int = 0
 
 
 class Program:
@@ -84,6 +86,10 @@ class Program:
         """The same program for NumPy arrays, if every step can take them."""
         steps = [replace(step, run=step.run_arrays) for step in self.steps if step.run_arrays]
         return Program(steps, self.inputs, self.outputs) if len(steps) == len(self.steps) else None
+
+    @property
+    def fork_bytes(self) -> int:
+        return sum(step.fork_bytes for step in self.steps)
 
     def fork(self) -> "Program":
         """A program for one CUDA graph. Run it once at the graph's shapes, then capture it."""

@@ -36,7 +36,8 @@ from ..graph.walk import (
 
 _MATMULS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum")
 # These give their first input's type and do no arithmetic.
-_MOVES = RESHAPES | SHAPE_READERS | {"Transpose", "Slice", "Split", "Gather", "Expand", "Relu"}
+_MOVES = RESHAPES | SHAPE_READERS | {"Transpose", "Slice", "Split", "Gather", "Expand"}
+_MOVES |= {"Relu", "MaxPool"}
 _PERIODIC = ("Sin", "Cos", "Tan")
 # What a sample's peak is scaled to. fp16 ends 32 times higher, for inputs unlike the samples.
 _FP16_PEAK = 2048.0
@@ -144,6 +145,8 @@ def narrow(graph: Graph, dtype: np.dtype, peaks: Mapping[str, float]) -> int:
             wanted = dtype if fits else FP32
         elif floats == [0] and (node.op in _MOVES or node.domain == RUNTIME_DOMAIN):
             wanted = first.dtype
+        elif node.op == "Concat" and all(tensor.dtype == dtype for tensor in node.inputs):
+            wanted = dtype
         elif node.op == "Add" and _adds_narrow(node, projections, dtype):
             wanted = dtype
             if any(map(is_constant, node.inputs)):

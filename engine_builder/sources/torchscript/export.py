@@ -4,6 +4,7 @@ import logging
 import warnings
 from collections import defaultdict
 from collections.abc import Collection, Iterator
+from contextlib import nullcontext
 from fnmatch import fnmatchcase
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -25,9 +26,12 @@ from ...options import BuildOptions, parse_shapes
 from ..onnx_file import read_source
 from .bags import bags_as_nodes
 from .module import SavedModule, cause_of, load_module
+from .weights import attach_weights, tables_hidden
 
 # The newest that the TorchScript exporter writes.
 _OPSET = 20
+# A module with a weight of this size is never in memory twice.
+_LARGE_BYTES = 2**27
 _STAND_INS = {"Tensor": torch.zeros(()), "int": 0, "float": 0.0, "bool": False}
 # An input's name and one of its axes.
 Axis = tuple[str, int]
@@ -42,6 +46,8 @@ def source_from_module(module: SavedModule, options: BuildOptions) -> Graph:
         raise BuildError(f"the module fails on the samples: {error}") from None
     axes = dynamic_axes(module, options)
     logger.info("exporting it to ONNX")
+    if is_large := module.largest_weight >= _LARGE_BYTES:
+        module.unload()
     # A copy, so that the check is against the module as it was saved.
     copy = load_module(module.path)
     # External weights are mapped, and a mapping outlives its file.
@@ -53,7 +59,8 @@ def source_from_module(module: SavedModule, options: BuildOptions) -> Graph:
             _return_dict_as_tuple(copy.forward.graph)
             log = script_export_log(logger.isEnabledFor(logging.DEBUG))
             quiet = warnings.catch_warnings(action="ignore")
-            with quiet, torch.no_grad(), log, bags_as_nodes(_OPSET):
+            tables = tables_hidden(_OPSET) if is_large else nullcontext()
+            with quiet, torch.no_grad(), log, bags_as_nodes(_OPSET), tables:
                 torch.onnx.export(
                     copy,
                     tuple(arguments.values()),
@@ -63,7 +70,12 @@ def source_from_module(module: SavedModule, options: BuildOptions) -> Graph:
                     dynamic_axes=axes,
                     opset_version=_OPSET,
                     dynamo=False,
+                    export_params=not is_large,
+                    # What it folds would be lost with the weights. The build folds the same.
+                    do_constant_folding=not is_large,
                 )
+            if is_large:
+                attach_weights(path, copy, arguments)
         except ComputedScalarError as error:
             raise BuildError(f"cannot export {str(module.path)!r}: {error}") from None
         except Exception as error:

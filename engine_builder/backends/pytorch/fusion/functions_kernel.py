@@ -61,7 +61,7 @@ def gelu_erf(x):
     size = tl.minimum(tl.abs(x), 6.0)
     power = 0.00785398285 + size * (-0.00069922764 + size * 2.50421055e-05)
     power = -1.15112886 + size * (-0.459013941 + size * (-0.0530705417 + size * power))
-    return tl.where(x < 0, 0.0, x) - size * tl.exp2(size * power - 0.999999548)
+    return tl.maximum(x, 0.0, tl.PropagateNan.ALL) - size * tl.exp2(size * power - 0.999999548)
 
 
 @triton.jit
@@ -70,6 +70,18 @@ def gelu_tanh(x):
     # A reciprocal root, squared, takes fewer instructions than Triton's division.
     root = tl.rsqrt(1 + tl.exp2(x * (-2.302208198144325 - 0.1029432395800235 * x * x)))
     return x * root * root
+
+
+@triton.jit
+def store_in_strips(out, m, n, tile):
+    """Stores a tile that is wider than the blocks of the descriptor `out`."""
+    if tile.shape[1] == out.block_shape[1]:
+        out.store([m, n], tile)
+    else:
+        HALF: tl.constexpr = tile.shape[1] // 2
+        left, right = tile.reshape(tile.shape[0], 2, HALF).permute(0, 2, 1).split()
+        store_in_strips(out, m, n, left)
+        store_in_strips(out, m, n + HALF, right)
 
 
 @triton.jit

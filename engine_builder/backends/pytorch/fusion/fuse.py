@@ -8,11 +8,13 @@ from ....graph.ir import Graph, Node
 from ....graph.walk import is_constant, names, producer, used_outside, variables
 from . import linears
 from .attention import find_attention
+from .channels_last import put_channels_last
 from .formulas import Term, formula_from_terms, term_from_node
 from .idioms import replace_idioms
 from .linears import allow_column_major, replace_sparse_calls
 from .nodes import Linear, Target, plan_of, replace_nodes, substitute
 from .rotations import replace_rotations
+from .weighted_sums import replace_weighted_sums
 
 # Alone, any other node is a single PyTorch kernel already, which needs no compiling.
 _WORTH_ALONE = ("LayerNormalization", "RMSNormalization", "Gather", "Gelu", "Relu")
@@ -24,6 +26,9 @@ def fuse_graph(graph: Graph, host: Container[str], target: Target) -> None:
     replace_idioms(graph, host)
     find_attention(graph, host)
     replace_sparse_calls(graph, host)
+    if target != "cpu":
+        put_channels_last(graph, host)
+        replace_weighted_sums(graph, host)
     linears.find_linears(graph, host)
     if target == "cpu":
         linears.absorb_activations(graph)
@@ -34,7 +39,7 @@ def fuse_graph(graph: Graph, host: Container[str], target: Target) -> None:
     if target == "hopper":
         linears.split_gates(graph)
     linears.merge_linears(graph)
-    # cuBLAS adds either a bias or a residual. With both, the next row kernel adds the residual.
+    linears.defer_biases(graph)
     linears.absorb_operands(graph, ("Add",), with_bias=False)
     find_clusters(graph, host)
     if target == "hopper":
