@@ -1,4 +1,4 @@
-"""read -> rewrite -> reference answers -> precision -> compile -> check -> write
+"""read -> rewrite -> reference answers -> quantization -> precision -> compile -> check -> write
 
 Each stage returns what it found. None changes a config that it was given.
 """
@@ -35,6 +35,8 @@ from .passes.rewrite import rewrite_source, set_precision
 from .passes.sparsity import pack_sparse_weights, prune_weights
 from .passes.tables import quantize_tables
 from .plan_file import StagedPlan, compile_plan, refuse_plugins, staged_plan
+from .quantization.layers import store_layers
+from .quantization.stage import quantize, refuse_quantization, timed_rows
 from .sources.names import default_target, refuse_wrong_path
 from .sources.source import Source, read_model
 
@@ -59,6 +61,7 @@ def build_engine(
     chosen = BuildOptions(**options)
     refuse_wrong_path(model)
     backends = backends_to_try(chosen.backend)
+    refuse_quantization(chosen, backends)
     target = default_target(model) if output is None else Path(output)
     folder.refuse_foreign_files(target)
     with ExitStack() as stack:
@@ -122,12 +125,17 @@ def _write_graph(source: Source, backend: Backend, staging: Path) -> Draft:
     if device.type == "cuda" and rewritten.config.plugins:
         require_kernels(device)
     answers = reference_answers(source, unpruned, rewritten, precision, device)
+    rows_of = timed_rows(rewritten.config.limits, options)
+    quantized = quantize(rewritten.graph, answers, options, rows_of, precision, device)
+    answers = quantized.answers
     scaled = set_precision(rewritten, precision, answers.peaks)
+    store_layers(rewritten.graph, quantized.layers)
     packed = [] if options.sparsity == "off" else pack_sparse_weights(rewritten.graph)
     write_graph(rewritten.graph, staging / folder.GRAPH, folder.WEIGHTS)
     notes = [*source.notes, *rewritten.config.notes, *widened]
     notes += [*pruning, *answers.notes, *scaled, *packed]
     config = replace(rewritten.config, precision=precision, check=answers.record, notes=notes)
+    config = replace(config, quantization=quantized.kind)
     if not options.no_check:
         write_cases(answers.cases, config, staging / folder.CASES, answers.long)
     at_limits = source.onnx_file if options.samples is None else None
@@ -137,6 +145,8 @@ def _write_graph(source: Source, backend: Backend, staging: Path) -> Draft:
 def _choose_precision(source: Source, backend: Backend) -> tuple[str, list[str]]:
     """The precision, and a note if it is not the one that was wanted."""
     wanted = source.options.precision or own_precision(source.graph)
+    if source.options.quantization == "fp8" and wanted == "fp32" and not source.options.precision:
+        return "bf16", ["precision: bf16 around the FP8 layers, as no --precision was given"]
     if wanted in backend.precisions:
         return wanted, []
     if source.options.precision:

@@ -15,11 +15,14 @@ from typing import Any
 from .errors import BuildError, SerrateError, first_line
 from .graph.watch import any_left_behind
 from .options import (
+    ACTIVATION_SCALES,
     BACKENDS,
     NO_POOLING,
     PADDING_SIDES,
     POOLINGS,
     PRECISION_NAMES,
+    QUANTIZATIONS,
+    QUANTIZED_LAYERS,
     SPARSITIES,
     TABLE_QUANTIZATIONS,
     TASK_NAMES,
@@ -75,6 +78,26 @@ def _parser() -> argparse.ArgumentParser:
         choices=SPARSITIES,
         default="auto",
         help="auto: use weights that already are 2:4; prune: make them so, which changes outputs",
+    )
+    add(
+        "--quantization",
+        type=str.lower,
+        choices=QUANTIZATIONS,
+        default="none",
+        help="of linear layers: fp8 for an Ada or Hopper GPU, int8 for the CPU; changes outputs",
+    )
+    add(
+        "--quantized-layers",
+        type=str.lower,
+        choices=QUANTIZED_LAYERS,
+        default="auto",
+        help="auto: those that lose little and run faster; all: every one that can be",
+    )
+    add(
+        "--activation-scales",
+        type=str.lower,
+        choices=ACTIVATION_SCALES,
+        help="token: one for each token; fixed: from --samples, and then the default for fp8",
     )
     add(
         "--table-quantization",

@@ -25,6 +25,8 @@ from .options import BuildOptions
 from .passes.generation.cache import add_cache
 from .passes.generation.decoder import Decoder, derive_decoder
 from .passes.precision import lower_precision
+from .quantization.layers import store_layers
+from .quantization.stage import quantize
 from .sources.generation.files import START_TOKENS, GenerationFiles
 
 DEFAULT_SEQUENCES = 256
@@ -53,9 +55,14 @@ def write_generator(
         catalog.save(staging)
     if files.tokenizer is not None:
         (staging / folder.TOKENIZER).write_text(files.tokenizer, encoding="utf-8")
-    answers = generation_answers(source, config, decoder.reach, precision, device, options.no_check)
+    answers = generation_answers(source, config, decoder.reach, precision, device, options)
+    quantized = quantize(
+        decoder.graph, answers, options, lambda _: config.max_num_tokens, precision, device
+    )
+    answers = quantized.answers
     scaled = lower_precision(decoder.graph, PRECISIONS[precision], answers.peaks)
     add_cache(decoder)
+    store_layers(decoder.graph, quantized.layers)
     write_graph(decoder.graph, staging / folder.GRAPH, folder.WEIGHTS)
     lengths = {IDS: INPUT_LEN, DECODER_IDS: SEQ_LEN} if config.has_encoder else {IDS: SEQ_LEN}
     most = {INPUT_LEN: config.max_input_len, SEQ_LEN: config.max_seq_len}
@@ -67,10 +74,17 @@ def write_generator(
         plugins=dict(Counter(node.op for node in decoder.graph.nodes if op_of(node))),
         limits=Limits({name: Range(1, most[name], most[name]) for name in lengths.values()}),
         check=answers.record,
-        notes=[*decoder.notes, *scaled, *files.notes, *_notes(config, files, catalog)],
+        notes=[
+            *decoder.notes,
+            *scaled,
+            *answers.notes,
+            *files.notes,
+            *_notes(config, files, catalog),
+        ],
         workspace_bytes=options.workspace_bytes,
         versions=folder.installed_versions(),
         generation=config,
+        quantization=quantized.kind,
     )
     if answers.cases:
         write_cases(answers.cases, whole, staging / folder.CASES)

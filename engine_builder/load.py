@@ -11,7 +11,7 @@ import torch
 
 from ..plugins import OPS
 from .analysis.merging.proof import with_proof
-from .backends.machine import require_kernels
+from .backends.machine import require_fp8, require_kernels
 from .backends.registry import BACKENDS
 from .config_fit import refuse_misfit
 from .errors import BuildError, EngineError
@@ -60,6 +60,8 @@ def load_engine(
             stack.enter_context(torch.cuda.device(chosen.index if chosen.type == "cuda" else -1))
             if chosen.type == "cuda" and (backend.generates_kernels or config.plugins):
                 require_kernels(chosen)
+            if chosen.type == "cuda" and config.quantization == "fp8":
+                require_fp8(chosen)
             backend.require_available()
             graph, compiled, here = read_graph(path / folder.GRAPH), path, backend.platform()
             refuse_misfit(path, config, graph)

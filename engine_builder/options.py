@@ -13,6 +13,9 @@ BACKENDS = ("auto", "tensorrt", "torch", "onnxruntime")
 PRECISION_NAMES = ("fp32", "fp16", "bf16")
 PADDING_SIDES = ("any", "right")
 SPARSITIES = ("auto", "off", "prune")
+QUANTIZATIONS = ("none", "fp8", "int8")
+QUANTIZED_LAYERS = ("auto", "all")
+ACTIVATION_SCALES = ("token", "fixed")
 TABLE_QUANTIZATIONS = ("none", "int8", "int4")
 # The flag's names -> those of sentence-transformers.
 POOLINGS = {"mean": "mean", "cls": "cls", "max": "max", "last": "lasttoken"}
@@ -66,11 +69,16 @@ class BuildOptions:
     max_beam_width: int | None = None
     catalog: str | PathLike[str] | None = None
     table_quantization: str = "none"
+    quantization: str = "none"
+    quantized_layers: str = "auto"
+    activation_scales: str | None = None
 
     def __post_init__(self) -> None:
         named = {"backend": BACKENDS, "precision": (*PRECISION_NAMES, None), "sparsity": SPARSITIES}
         named |= {"pooling": (*POOLINGS, NO_POOLING, None), "task": TASK_NAMES}
         named |= {"padding_side": (*PADDING_SIDES, None), "table_quantization": TABLE_QUANTIZATIONS}
+        named |= {"quantization": QUANTIZATIONS, "quantized_layers": QUANTIZED_LAYERS}
+        named |= {"activation_scales": (*ACTIVATION_SCALES, None)}
         for name, choices in named.items():
             if isinstance(given := getattr(self, name), str):
                 object.__setattr__(self, name, given.lower())
@@ -88,6 +96,28 @@ class BuildOptions:
             if value is not None and not (isinstance(value, int) and value >= 1):
                 raise BuildError(f"{name} is {value!r} but must be a whole number of at least 1")
         self._settle_text_options()
+        self._check_quantization()
+
+    @property
+    def has_fixed_scales(self) -> bool:
+        given = self.samples is not None and self.activation_scales != "token"
+        return self.quantization == "fp8" and given
+
+    @property
+    def measures_activations(self) -> bool:
+        """Whether quantizing needs runs of the source, even with no check."""
+        chooses = self.quantization != "none" and self.quantized_layers == "auto"
+        return chooses or self.has_fixed_scales
+
+    def _check_quantization(self) -> None:
+        for name in ("quantized_layers", "activation_scales"):
+            if self.quantization == "none" and getattr(self, name) != getattr(BuildOptions, name):
+                raise BuildError(f"{flag_of(name)} needs --quantization; add that, or leave it out")
+        if self.activation_scales == "fixed" and not self.has_fixed_scales:
+            raise BuildError(
+                "--activation-scales fixed needs --quantization fp8, and --samples to take the "
+                "scales from; add those, or leave it out"
+            )
 
     def _settle_text_options(self) -> None:
         """Afterwards `task` is the one that other options imply, and `score_tokens` a tuple."""

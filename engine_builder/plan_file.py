@@ -108,7 +108,7 @@ def compile_plan(draft: Draft, target: Path) -> list[str]:
 
 def _report(config: EngineConfig, target: Path, skipped: str | None) -> Iterator[str]:
     assert config.tensorrt is not None
-    yield f"{target}, {config.precision}, built by {config.tensorrt}"
+    yield f"{target}, {config.number_formats}, built by {config.tensorrt}"
     loader = f"{config.tensorrt.flavour} {config.tensorrt.version}"
     if config.plugins:
         yield (
@@ -118,7 +118,7 @@ def _report(config: EngineConfig, target: Path, skipped: str | None) -> Iterator
     else:
         yield f"holds no plugin, so it loads with {loader} and no Serrate"
     # A plan cannot refuse a mask, so it may fuse less than the engine does.
-    yield from (note for note in config.notes if note.startswith("attention: declined"))
+    yield from (note for note in config.notes if note.startswith(("attention: declined", "quant")))
     for index, ranges in enumerate(whole_profiles(config.limits)):
         spans = "; ".join(f"{name} {span.min} to {span.max}" for name, span in ranges.items())
         yield f"profile {index}: {spans or 'fixed shapes'}"

@@ -8,7 +8,7 @@ from .format.config import AT_LIMIT, CheckRecord, EngineConfig, LongCheck, Tenso
 
 def report_from_config(path: Path, config: EngineConfig) -> str:
     backend = f"{config.backend} ({config.tensorrt})" if config.tensorrt else config.backend
-    lines = [f"Built {path}: {backend}, {config.precision}", *report_lines(config)]
+    lines = [f"Built {path}: {backend}, {config.number_formats}", *report_lines(config)]
     return "\n  ".join(map(printable, lines))
 
 

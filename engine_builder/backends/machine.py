@@ -10,7 +10,7 @@ import torch
 from ...plugins.compat import triton_architecture
 from ..errors import BackendError, first_line
 
-_OLDEST = (8, 0)
+_OLDEST, _OLDEST_WITH_FP8 = (8, 0), (8, 9)
 _CPU = "or use the CPU: build with --backend onnxruntime, or load with the device cpu"
 
 
@@ -27,6 +27,15 @@ def require_kernels(device: torch.device) -> None:
         triton_architecture()
     except Exception as error:
         raise BackendError(f"Triton cannot start: {_what_is_missing(error)}, {_CPU}") from error
+
+
+def require_fp8(device: torch.device) -> None:
+    if (found := torch.cuda.get_device_capability(device)) < _OLDEST_WITH_FP8:
+        raise BackendError(
+            f"the GPU is a {torch.cuda.get_device_name(device)}, of compute capability "
+            f"{found[0]}.{found[1]}, but FP8 needs 8.9 (Ada) or later; use a newer GPU, or build "
+            "without --quantization fp8"
+        )
 
 
 def _what_is_missing(error: Exception) -> str:

@@ -17,6 +17,7 @@ from ..graph.plugin_nodes import op_of
 from ..graph.walk import contents, describe, names, unique
 from .base import Backend
 from .control_step import control_step
+from .onnxruntime_int8 import with_integer_matmuls
 from .plugin_step import plugin_step
 from .program import Program, Step
 from .segments import describe_segments, segments_from_graph
@@ -87,10 +88,10 @@ class OnnxRuntimeBackend(Backend):
     name, devices, precisions = "onnxruntime", ("cpu",), ("fp32",)
 
     def load(self, graph: Graph, ranges: Ranges, folder: Path, device: torch.device) -> Program:
-        return program_from_graph(graph)
+        return program_from_graph(with_integer_matmuls(graph))
 
     def describe(self, graph: Graph, folder: Path) -> list[str]:
-        return describe_segments(graph, kind_of)
+        return describe_segments(with_integer_matmuls(graph), kind_of)
 
 
 ONNXRUNTIME = OnnxRuntimeBackend()

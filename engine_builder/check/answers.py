@@ -41,6 +41,8 @@ logger = logging.getLogger("serrate")
 
 @dataclass(frozen=True)
 class Answers:
+    # The graph that gave them.
+    source: Graph
     # Empty with --no-check.
     cases: list[Case]
     # The magnitudes that an fp16 engine is scaled by.
@@ -48,6 +50,8 @@ class Answers:
     record: CheckRecord
     notes: list[str]
     long: LongCase | None = None
+    # The short inputs that it ran, which it may have done with --no-check too.
+    runs: Sequence[Inputs] = ()
 
 
 def reference_answers(
@@ -64,8 +68,8 @@ def reference_answers(
     annotate_shapes(source.graph)
     options, config, long = source.options, rewritten.config, None
     needs_peaks = precision == "fp16" != config.precision
-    answers = Answers([], {}, CheckRecord("off"), [])
-    if needs_peaks or not options.no_check:
+    answers = Answers(source.graph, [], {}, CheckRecord("off"), [])
+    if needs_peaks or options.measures_activations or not options.no_check:
         logger.info("running the source model")
         reference = Reference(source.graph, needs_peaks, repeatable=not options.no_check)
         drawer = Drawer(reference, config)
@@ -108,11 +112,13 @@ def _run_source(
 ) -> Answers:
     options, config = source.options, rewritten.config
     cases = cases_from_source(reference, drawer, rewritten, options, source.module)
+    runs = [case.inputs for case in cases]
+    answers = Answers(source.graph, [], reference.peaks, CheckRecord("off"), [], runs=runs)
     if options.no_check:
-        return Answers([], reference.peaks, CheckRecord("off"), [])
+        return answers
     allowed = {info.name: _MERGED_FP32_ERROR for info in config.outputs}
     merging = find_merging(reference, config, cases, allowed)
-    return Answers(cases, reference.peaks, CheckRecord("off", source_merging=merging), [])
+    return replace(answers, cases=cases, record=CheckRecord("off", source_merging=merging))
 
 
 def cases_from_source(

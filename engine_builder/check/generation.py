@@ -15,6 +15,7 @@ from ..format.markers import DECODER_IDS, IDS, INPUT_LEN, LOGITS, SEQ_LEN
 from ..graph.edit import Editor, copy_graph, tidy
 from ..graph.ir import Graph
 from ..graph.shape_inference import annotate_shapes
+from ..options import BuildOptions
 from ..passes.generation.forward import read_forward
 from .answers import Answers
 from .reference import Reference, allowed_errors
@@ -31,11 +32,11 @@ def generation_answers(
     reach: int,
     precision: str,
     device: torch.device,
-    no_check: bool,
+    options: BuildOptions,
 ) -> Answers:
     """The long case goes past `reach`, the distance up to which a bias or window changes."""
-    if no_check and precision != "fp16":
-        return Answers([], {}, CheckRecord("off"), [])
+    if options.no_check and precision != "fp16" and not options.measures_activations:
+        return Answers(source, [], {}, CheckRecord("off"), [])
     logger.info("running the source model")
     graph = _some_logits(source, config.vocab_size)
     reference, sizes = Reference(graph, precision == "fp16"), [*_sizes(config, reach)]
@@ -45,13 +46,15 @@ def generation_answers(
     except InvalidInputs as error:
         raise CheckError(f"the source model fails on drawn token ids: {error}") from None
     peaks = reference.peaks
-    if no_check:
-        return Answers([], peaks, CheckRecord("off"), [])
+    if options.no_check:
+        return Answers(graph, [], peaks, CheckRecord("off"), [], runs=drawn)
     # Its copy of the weights makes room for PyTorch's.
     del reference
     logger.info("measuring PyTorch's own error in %s", precision)
     errors = allowed_errors(graph, cases, precision, device)
-    return Answers(cases, peaks, CheckRecord("pending", sizes, errors=errors), [])
+    return Answers(
+        graph, cases, peaks, CheckRecord("pending", sizes, errors=errors), [], runs=drawn
+    )
 
 
 def _some_logits(source: Graph, vocab_size: int) -> Graph:

@@ -56,15 +56,16 @@ def long_answer(
 def stored_long_case(
     case: Case, record: LongCheck, errors: Mapping[str, OutputError]
 ) -> tuple[LongCase, LongCheck]:
-    """The case in the few values that are kept, and the record with what each output may be off.
+    """The case in the few values that are kept, and the record with what each output may be off."""
+    return thinned(case), replace(record, errors=long_allowances(errors))
 
-    PyTorch's own error at this length would be no measure: in bf16 it rounds the positions.
-    """
-    allowed = {
+
+def long_allowances(errors: Mapping[str, OutputError]) -> dict[str, OutputError]:
+    """PyTorch's own error at this length would be no measure: in bf16 it rounds the positions."""
+    return {
         name: replace(error, allowed=min(CEILING, max(2 * error.allowed, FP32_CEILING)))
         for name, error in errors.items()
     }
-    return thinned(case), replace(record, errors=allowed)
 
 
 def _sequence_dims(layout: BatchLayout) -> list[str]:

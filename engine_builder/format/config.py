@@ -228,3 +228,9 @@ class EngineConfig:
     # Package -> the version that built the engine.
     versions: dict[str, str] = field(default_factory=dict)
     generation: GenerationConfig | None = None
+    # What some of the linear layers compute in: "none", "fp8" or "int8". The graph says which.
+    quantization: str = "none"
+
+    @property
+    def number_formats(self) -> str:
+        return self.precision + (f" with {self.quantization}" * (self.quantization != "none"))

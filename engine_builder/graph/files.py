@@ -18,6 +18,7 @@ from .control_flow import close_control_flow, inner_nodes, is_control, opened_no
 from .conversions import contiguous, numpy_from_onnx, onnx_from_numpy
 from .ir import Graph, OnnxExporter, Tensor, gs
 from .packed_weights import unpack_weights
+from .quantized_weights import decode_weights
 from .walk import is_constant, present, unique
 
 _INLINE_BYTES = 4096
@@ -199,4 +200,5 @@ def read_graph(path: Path) -> Graph:
         if not is_constant(tensor) and tensor.shape is not None:
             tensor.shape = [parse_dim(dim) for dim in tensor.shape]
     unpack_weights(graph)
+    decode_weights(graph)
     return graph

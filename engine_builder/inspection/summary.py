@@ -28,7 +28,7 @@ def summary_of(path: Path) -> Iterator[str]:
         raise EngineError(f"cannot read {str(path)!r}: {error}") from error
     config = with_proof(graph, config)
     megabytes = sum(size for size, _ in config.files.values()) / 1e6
-    yield f"{path}: {config.backend}, {config.precision}, {megabytes:,.1f} MB"
+    yield f"{path}: {config.backend}, {config.number_formats}, {megabytes:,.1f} MB"
     yield from (f"  {line}" for line in report_lines(config))
     yield f"plugins: {_counted(Counter(config.plugins).most_common()) or 'none'}"
     yield "segments, in running order:"

@@ -34,6 +34,8 @@ from ..graph.walk import (
     variables,
 )
 
+# While a build runs, a quantized matmul has this attribute if the scale of its input is fixed.
+INPUT_SCALE = "input_scale"
 _MATMULS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum")
 # These give their first input's type and do no arithmetic.
 _MOVES = RESHAPES | SHAPE_READERS | {"Transpose", "Slice", "Split", "Gather", "Expand", "Relu"}
@@ -152,6 +154,8 @@ def narrow(graph: Graph, dtype: np.dtype, peaks: Mapping[str, float]) -> int:
             large.update(names(results))
         if shrink != 1:
             scaled += 1
+            if INPUT_SCALE in node.attrs:
+                node.attrs[INPUT_SCALE] *= shrink
             # Both terms of a Gemm: its first operand and its bias.
             for index in floats[::2]:
                 set_input(node, index, _times(editor, node.inputs[index], shrink))

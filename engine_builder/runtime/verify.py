@@ -131,6 +131,7 @@ def remedies(config: EngineConfig) -> str:
     """The flags that would change this engine."""
     undoes = {"padding: removed": "--keep-padding", "attention: fused": "--no-fusion"}
     flags = ["a wider --precision"] * (config.precision != "fp32")
+    flags += ["--quantization none"] * (config.quantization != "none")
     if config.generation is None:
         flags += [f for done, f in undoes.items() if any(n.startswith(done) for n in config.notes)]
     return ", ".join(flags) + " or " * bool(flags) + "another --backend"

@@ -33,6 +33,7 @@ from .builder import BuildFailed, NodesRefused, Settings, write_plan
 from .layers import make_plugin_layers
 from .manifest import StepRecord
 from .placement import BYTES, COMPUTED
+from .qdq import add_qdq_nodes
 from .rtx_rewrites import batch_matmuls, split_fp32_matmuls, stack_matmuls
 
 _MOST_THREADS = 8
@@ -149,6 +150,7 @@ class PlanSet:
             # Its memory is never read, so any type that TensorRT has will do.
             if tensor.dtype not in COMPUTED and all(n.op in SHAPE_READERS for n in tensor.outputs):
                 tensor.dtype = BOOL
+        add_qdq_nodes(part)
         if is_rtx(self._settings.trt):
             stacks = {} if self._whole else stack_matmuls(part)
             split_fp32_matmuls(part)

@@ -85,3 +85,24 @@ def look_up(table_ptr, index, columns, ROWS: tl.constexpr, WIDTH: tl.constexpr):
     index = index.to(tl.int64)
     index = tl.minimum(tl.maximum(tl.where(index < 0, index + ROWS, index), 0), ROWS - 1)
     return tl.load(table_ptr + index * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
+
+
+@triton.jit
+def fp8_scales(x, WIDTH: tl.constexpr):
+    """For each row, the least power of two at which it fits FP8, and no less than 2^-100."""
+    peak = tl.max(_beyond_row(tl.abs(x), 0.0, WIDTH), 1, keep_dims=True)
+    bits = (peak * (1.0 / 448)).to(tl.int32, bitcast=True)
+    return tl.maximum((bits + 0x7FFFFF) & 0x7F800000, 27 << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def coarse_scales(scales):
+    """Rounds powers of two up to one of ..., 2^-5, 2, 2^7, ..."""
+    exponent = ((scales.to(tl.int32, bitcast=True) >> 23) + 3) // 6 * 6 + 2
+    return (tl.minimum(exponent, 255) << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def fp8_codes(x, scales):
+    # The conversion saturates.
+    return (x * (1.0 / scales)).to(tl.float8e4nv)

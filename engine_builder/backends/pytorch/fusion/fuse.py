@@ -9,6 +9,7 @@ from ....graph.walk import is_constant, names, producer, used_outside, variables
 from . import linears
 from .attention import find_attention
 from .formulas import Term, formula_from_terms, term_from_node
+from .fp8_casts import cast_fp8_inputs
 from .idioms import replace_idioms
 from .linears import allow_column_major, replace_sparse_calls
 from .nodes import Linear, Target, plan_of, replace_nodes, substitute
@@ -39,6 +40,7 @@ def fuse_graph(graph: Graph, host: Container[str], target: Target) -> None:
     find_clusters(graph, host)
     if target == "hopper":
         linears.absorb_epilogues(graph)
+    cast_fp8_inputs(graph)
     allow_column_major(graph)
     linears.allow_in_place(graph)
 

@@ -15,6 +15,7 @@ from ....graph.edit import Editor, tidy
 from ....graph.ir import Graph, Node, Tensor
 from ....graph.packed_weights import DEPTH_MULTIPLE, WIDTH_MULTIPLE, sparse_layer, unpacked_weight
 from ....graph.plugin_nodes import named_arguments, op_of
+from ....graph.quantized_weights import weight_halves
 from ....graph.walk import SHAPE_READERS, is_constant, present, producer, scalar_of
 from .formulas import Formula
 from .nodes import Linear, Projection, add_fused, last_reader, plan_of, replace_nodes, substitute
@@ -79,11 +80,11 @@ def split_gates(graph: Graph) -> None:
         halves = _halves(graph, result)
         if not halves or is_sparse(plan) or part.depth > _DEEPEST or part.width % (2 * ALIGNMENT):
             continue
-        weights = np.split(part.weight.values, 2, 0 if part.transposed else 1)
+        weights = weight_halves(editor, part.weight, 0 if part.transposed else 1)
         biases = np.split(part.bias.values, 2, -1) if part.bias else [None, None]
         for half, weight, bias in zip(halves, weights, biases, strict=True):
             shift = None if bias is None else editor.constant(bias)
-            own = Projection(editor.constant(weight), part.transposed, shift)
+            own = Projection(weight, part.transposed, shift)
             made = editor.variable(half.dtype, half.shape)
             substitute(graph, half, made)
             add_fused(graph, editor.fresh(node.name), Linear([own]), node.inputs, [made])
@@ -110,8 +111,9 @@ def merge_linears(graph: Graph) -> None:
     """Matmuls of the same input become one, whose results are views of its columns."""
     groups = defaultdict(list)
     for node, plan in _plain_linears(graph):
-        if plan.parts[0].width % ALIGNMENT == 0:
-            groups[node.inputs[0].name].append((node, plan.parts[0]))
+        if (part := plan.parts[0]).width % ALIGNMENT == 0:
+            rounding = part.fp8 and ("fp8", part.fp8.input_scale)
+            groups[node.inputs[0].name, rounding].append((node, part))
     for group in groups.values():
         nodes, parts = zip(*group, strict=True)
         outputs = [node.outputs[0] for node in nodes]
@@ -138,7 +140,7 @@ def absorb_operands(graph: Graph, ops: Container[str], with_bias: bool) -> None:
             continue
         other = _other_input(reader, result)
         fits = other is not result and not is_constant(other) and other.shape == result.shape
-        if fits and (with_bias or plan.parts[0].bias is None):
+        if fits and (with_bias or plan.parts[0].bias is None) and not plan.parts[0].fp8:
             plan = replace(plan, combine="add" if reader.op == "Add" else "mul")
             replace_nodes(graph, [node, reader], plan, [node.inputs[0], other], reader.outputs)
     tidy(graph)

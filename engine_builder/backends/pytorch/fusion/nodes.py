@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 
 from ....graph.edit import redirect
 from ....graph.ir import Graph, Node, Tensor, gs
+from ....graph.quantized_weights import Quantization, quantization_of
 from .formulas import Formula
 
 _DOMAIN = "serrate.torch"
@@ -31,6 +32,18 @@ class Projection:
     def depth(self) -> int:
         return self.weight.shape[1 if self.transposed else 0]
 
+    @property
+    def fp8(self) -> Quantization | None:
+        found = quantization_of(self.weight)
+        return found if found and found.codes.kind == "fp8" else None
+
+
+class Fp8Cast(NamedTuple):
+    # None if each row gets its own.
+    scale: float | None
+    # The epilogue and the cast as one row kernel.
+    formula: Formula
+
 
 # onnx-graphsurgeon compares nodes by their attributes, so plans compare by identity.
 @dataclass(eq=False)
@@ -49,8 +62,12 @@ class Linear:
     epilogue: Formula | None = None
     # Whether a sparse matmul may leave the results column-major, which is how it makes them.
     column_major: bool = False
-    # Set by the timing, if cuSPARSELt runs it at some size.
+    # Set by the method, if the host takes long over it, as over cuSPARSELt.
     slow_to_launch: bool = False
+    # Whether the node's inputs are FP8 codes and their scales.
+    takes_fp8: bool = False
+    # Makes the epilogue's output codes and scales too.
+    cast: Fp8Cast | None = None
 
 
 @dataclass(eq=False)

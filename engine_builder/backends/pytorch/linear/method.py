@@ -1,4 +1,4 @@
-"""What a kind of linear layer provides: dense, or 2:4."""
+"""What a kind of linear layer provides: dense, 2:4 or FP8."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence

@@ -4,12 +4,9 @@ A sparse matmul counts only if it gives the dense one's answer and wins at both 
 """
 
 import logging
-import statistics
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
 import torch
 from torch.nn import functional
@@ -19,7 +16,6 @@ from .....plugins.compat import (
     cusparselt_compress,
     cusparselt_matmul,
     cusparselt_search,
-    gpu_sleep,
     out_of_resources,
 )
 from .....plugins.sparse.linear import MOST_SPLITS
@@ -28,6 +24,7 @@ from .....plugins.sparse.portable_kernel import launch_prune
 from ..fusion.codegen import on_device
 from ..fusion.nodes import Linear
 from .method import Matmul
+from .timing import cost_of
 
 KERNEL_ROWS = (16, 64)
 LIBRARY_ROWS = (256, 512, 1024, 2048, 4096, 8192, 16384)
@@ -36,10 +33,6 @@ MOST_ROWS_SEARCHED = 4096
 _MOST_ELEMENTS = 2**29
 # The lead that sparse needs, for noise and for the sizes that were not timed.
 _MARGIN, _MARGIN_US = 1.05, 2.0
-_RUNS = 5
-# About 1.5 ms, in which the host gets ahead of the GPU.
-_DELAY_CYCLES = 3_000_000
-_CACHE_BYTES = 2**27
 # cuSPARSELt takes rows in multiples of 8, and Triton vectorises strides that are multiples of 16.
 ROW_MULTIPLE = 16
 # The number of one of cuSPARSELt's kernels.
@@ -115,15 +108,6 @@ def _turned(result: torch.Tensor, in_place: bool, *residual: torch.Tensor) -> to
     return out
 
 
-class Cost(NamedTuple):
-    gpu_us: float
-    host_us: float
-
-    def us(self, captured: bool) -> float:
-        """A CUDA graph spares the host's time, which for cuSPARSELt is hundreds of microseconds."""
-        return self.gpu_us if captured else max(self)
-
-
 @dataclass(frozen=True)
 class Span:
     first: int
@@ -145,23 +129,6 @@ def sparse_matmul(
     if algorithm is None:
         return kernel_matmul(weight, last)
     return library_matmul(plan, weight, algorithm)
-
-
-def cost_of(matmul: Matmul, operands: Sequence[torch.Tensor]) -> Cost:
-    cache, runs = operands[0].new_empty(_CACHE_BYTES, dtype=torch.int8), []
-    for _ in range(_RUNS):
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        gpu_sleep(_DELAY_CYCLES)
-        # In a model, the other layers have pushed this one's weight out of the cache.
-        cache.zero_()
-        start.record()
-        began = time.perf_counter()
-        matmul(*operands)
-        host = time.perf_counter() - began
-        end.record()
-        end.synchronize()
-        runs.append((1e3 * start.elapsed_time(end), 1e6 * host))
-    return Cost(*map(statistics.median, zip(*runs, strict=True)))
 
 
 def _agree(sparse: Matmul, dense: Matmul, operands: Sequence[torch.Tensor]) -> bool:

@@ -10,6 +10,7 @@ from ....graph.conversions import view_of
 from ...program import Choice, Run
 from ..fusion.nodes import INTERLEAVE, Linear, Projection, Target
 from .dense import DenseMethod
+from .fp8 import Fp8Method, SimulatedFp8Method
 from .method import Candidate, LinearMethod, Matmul, first_that_takes
 from .sparse import SparseMethod
 
@@ -20,25 +21,29 @@ class LinearSteps:
     def __init__(self, device: torch.device, target: Target | None) -> None:
         self._device = device
         # A later method's candidates are tried first.
-        self._methods: list[LinearMethod[Any]] = [DenseMethod(target), SparseMethod()]
+        self._wide = [DenseMethod(target), SparseMethod(), SimulatedFp8Method()]
+        self._fp8 = [Fp8Method(target)]
         self._packed: dict[Hashable, list[Any]] = {}
 
     def lower(self, plan: Linear) -> tuple[Run, list[Choice]]:
         candidates: list[Candidate] = []
         choices = []
-        for method, packed in zip(self._methods, self._pack(plan), strict=True):
+        for method, packed in zip(self._methods(plan), self._pack(plan), strict=True):
             rival = first_that_takes(candidates)
             found = [] if packed is None else method.candidates(plan, packed, rival)
             candidates = [*found, *candidates]
             choices.append(method.describe(plan, packed, bool(found)))
         return _on_any_rank(plan, first_that_takes(candidates)), [*filter(None, choices)]
 
+    def _methods(self, plan: Linear) -> Sequence[LinearMethod[Any]]:
+        return self._fp8 if plan.takes_fp8 else self._wide
+
     def _pack(self, plan: Linear) -> list[Any]:
         parts, group = plan.parts, INTERLEAVE if plan.epilogue else None
         key = (group, *((p.weight.name, p.transposed, p.bias and p.bias.name) for p in parts))
         if key not in self._packed:
             weight, bias = self._stacked(parts, group)
-            self._packed[key] = [method.pack(plan, weight, bias) for method in self._methods]
+            self._packed[key] = [method.pack(plan, weight, bias) for method in self._methods(plan)]
         return self._packed[key]
 
     def _stacked(
@@ -66,13 +71,16 @@ def _stack(tensors: Sequence[torch.Tensor], group: int | None) -> torch.Tensor:
 def _on_any_rank(plan: Linear, matmul: Matmul) -> Run:
     widths = [plan.epilogue.width] if plan.epilogue else [part.width for part in plan.parts]
     sizes = (plan.parts[0].depth, sum(widths))
+    taken = (sizes[0], 1) if plan.takes_fp8 else sizes
 
     def run(*operands: torch.Tensor) -> Sequence[torch.Tensor]:
         lead = operands[0].shape[:-1]
-        shapes = [(math.prod(lead), size) for size in sizes]
+        shapes = [(math.prod(lead), size) for size in taken]
         # A wrong size raises here, and never reaches a kernel.
         pairs = zip(operands, shapes, strict=False)
         result = matmul(*(x if x.shape == shape else x.reshape(shape) for x, shape in pairs))
+        if plan.cast:
+            return [each.view(*lead, each.shape[1]) for each in result]
         result = result if len(lead) == 1 else result.view(*lead, sizes[1])
         return result.split_with_sizes(widths, -1) if len(widths) > 1 else [result]
 

@@ -1,0 +1,7 @@
+"""The stage of a build that `--quantization` adds.
+
+stage.py       its order, and the refusals
+layers.py      which matmuls can be quantized, and how they are stored
+choice.py      which of them are: those that lose little, and that are faster so
+reference.py   the source's inputs to those layers, and its answers once they round
+"""

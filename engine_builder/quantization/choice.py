@@ -1,0 +1,92 @@
+"""Chooses the layers to quantize: those that lose little by it, and on a GPU run faster so."""
+
+import logging
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+
+from ..exact_arithmetic import exact_arithmetic
+from ..format.dtypes import PRECISIONS
+from ..graph.conversions import TORCH_FROM_NUMPY, view_of
+from ..graph.plugin_nodes import op_of
+from ..graph.quantized_weights import rounded_rows, scales_for
+from ..graph.walk import RESHAPES, origin, producer
+from .layers import Layer, Left, matrix_of
+
+# FP8 changes the product of two normal matrices by 3.7%.
+MOST_LOSS = 0.06
+# A fixed scale leaves room for values this many times the samples' largest.
+_HEADROOM = 2
+# The lead that FP8 needs to be worth its error.
+_MARGIN = 1.05
+
+logger = logging.getLogger("serrate")
+
+
+def fixed_scale(peak: float) -> float | None:
+    """None where the samples show no range to fix."""
+    known = 0 < peak < math.inf
+    return float(scales_for(torch.tensor(_HEADROOM * peak), "fp8")) if known else None
+
+
+def loss_of(layer: Layer, rows: np.ndarray, device: torch.device) -> float:
+    """The relative error of the matmul. Each row counts alike, or a few large ones would hide it."""
+    x, exact, rounded = (
+        view_of(values).to(device, torch.float32)
+        for values in (rows, matrix_of(layer.node), layer.codes.decoded())
+    )
+    with exact_arithmetic():
+        wanted = x @ exact.T
+        found = rounded_rows(x, layer.codes.kind, layer.input_scale) @ rounded.T
+    errors, sizes = (found - wanted).norm(dim=1), wanted.norm(dim=1)
+    errors = (errors / sizes)[sizes != 0]
+    return float(errors.square().mean().sqrt()) if len(errors) else 0.0
+
+
+def accurate_layers(
+    layers: Sequence[Layer], inputs: Sequence[np.ndarray], device: torch.device, left: Left
+) -> list[Layer]:
+    kept = []
+    for layer, rows in zip(layers, inputs, strict=True):
+        loss = loss_of(layer, rows, device)
+        logger.debug("rounding changes the result of %r by %.1f%%", layer.name, 100 * loss)
+        if loss <= MOST_LOSS:
+            kept.append(layer)
+        else:
+            left[f"rounding changes the result by more than {MOST_LOSS:.0%}"].append(layer.name)
+    return kept
+
+
+def faster_layers(
+    layers: Sequence[Layer],
+    rows_of: Callable[[Layer], int],
+    precision: str,
+    device: torch.device,
+    left: Left,
+) -> list[Layer]:
+    """Matmuls of one input run as one, and are timed so. Each shape is timed once.
+
+    The choice is for all sizes: one by size would make an answer depend on its batch mates.
+    """
+    # Triton is needed on a GPU only.
+    from ..backends.pytorch.linear.fp8_matmuls import speed_over_dense
+
+    groups, speeds, kept = defaultdict(list), {}, []
+    for layer in layers:
+        groups[layer.node.inputs[0].name].append(layer)
+    for group in groups.values():
+        widths, depths = zip(*(layer.codes.values.shape for layer in group), strict=True)
+        maker = producer(origin(group[0].node.inputs[0], RESHAPES | {"Cast", "Transpose"}))
+        # No row kernel comes between a plugin and the matmul, so the cast is one of its own.
+        key = (rows_of(group[0]), depths[0], sum(widths), maker is None or bool(op_of(maker)))
+        if key not in speeds:
+            speeds[key] = speed_over_dense(*key, TORCH_FROM_NUMPY[PRECISIONS[precision]], device)
+        if speeds[key] >= _MARGIN:
+            kept += group
+        else:
+            reason = f"FP8 runs at {speeds[key]:.2f} times the speed at {key[0]:,} rows"
+            left[reason] += [layer.name for layer in group]
+    return kept

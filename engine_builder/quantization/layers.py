@@ -1,0 +1,108 @@
+"""Finds the linear layers that can be quantized, and stores those that are."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from ..format.dtypes import FLOATS
+from ..graph.edit import Editor, set_input, tidy
+from ..graph.ir import Graph, Node, Tensor
+from ..graph.quantized_weights import (
+    SIZE_MULTIPLE,
+    Codes,
+    Quantization,
+    WeightStore,
+    depth_axis,
+    encoded,
+)
+from ..graph.walk import Declined, is_constant, present
+from ..passes.precision import INPUT_SCALE
+
+# The reason why layers stay wide -> their names.
+Left = defaultdict[str, list[str]]
+
+
+@dataclass
+class Layer:
+    # In the engine's graph, and under the same name in the source.
+    node: Node
+    source: Node
+    codes: Codes
+    input_scale: float | None = None
+
+    @property
+    def name(self) -> str:
+        return self.node.name
+
+
+def matrix_of(matmul: Node) -> np.ndarray:
+    """[outputs, inputs]"""
+    values = matmul.inputs[1].values
+    return values if depth_axis(matmul) else values.T
+
+
+def find_layers(
+    graph: Graph, source: Graph, kind: str, device: torch.device
+) -> tuple[list[Layer], Left]:
+    """`graph` is `source` after the rewrites, which fold whatever computes a weight."""
+    originals = {node.name: node for node in source.nodes}
+    layers, left, known = [], defaultdict(list), {}
+    for node in filter(_is_linear, graph.nodes):
+        try:
+            original = _require_eligible(node, originals.get(node.name))
+            if (key := (node.inputs[1].name, depth_axis(node))) not in known:
+                known[key] = encoded(matrix_of(node), kind, device)
+            if not np.isfinite(known[key].scales).all():
+                raise Declined("the weight is not finite")
+            layers.append(Layer(node, original, known[key]))
+        except Declined as reason:
+            left[str(reason)].append(node.name)
+    return layers, left
+
+
+def _is_linear(node: Node) -> bool:
+    if node.domain or node.op not in ("MatMul", "Gemm"):
+        return False
+    x, weight = node.inputs[:2]
+    is_matrix = is_constant(weight) and len(weight.shape) == 2 and weight.values.size > 0
+    return is_matrix and weight.dtype in FLOATS and not is_constant(x)
+
+
+def _require_eligible(node: Node, original: Node | None) -> Node:
+    (x, _, *bias), (width, depth) = present(node.inputs), matrix_of(node).shape
+    if width % SIZE_MULTIPLE or depth % SIZE_MULTIPLE:
+        raise Declined(f"the inputs and outputs must be multiples of {SIZE_MULTIPLE}")
+    scaled = any(node.attrs.get(key, 1) != 1 for key in ("alpha", "beta"))
+    if scaled or node.attrs.get("transA") or not all(_is_bias(t, width) for t in bias):
+        raise Declined("the Gemm does more than a matmul and a bias")
+    if len(x.shape or ()) < 2 or x.shape[-1] != depth or not node.outputs[0].shape:
+        raise Declined("the input is not known to be rows of one width")
+    if original is None or original.op != node.op or depth_axis(original) != depth_axis(node):
+        raise Declined("a rewrite made the matmul, so the source has none to compare it with")
+    return original
+
+
+def _is_bias(tensor: Tensor, width: int) -> bool:
+    return is_constant(tensor) and tensor.shape[-1:] == (width,) and tensor.values.size == width
+
+
+def note_input_scales(layers: Sequence[Layer]) -> None:
+    """Call it before the precision is set, which may scale a matmul's input."""
+    for layer in layers:
+        if layer.input_scale is not None:
+            layer.node.attrs[INPUT_SCALE] = layer.input_scale
+
+
+def store_layers(graph: Graph, layers: Sequence[Layer]) -> None:
+    """Call it once the precision is set."""
+    store = WeightStore(Editor(graph))
+    for layer in layers:
+        quantization = Quantization(
+            layer.codes, layer.node.attrs.pop(INPUT_SCALE, None), layer.name
+        )
+        set_input(layer.node, 1, store.stand_in(layer.node, quantization))
+    if layers:
+        tidy(graph)
