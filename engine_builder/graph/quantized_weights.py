@@ -22,6 +22,8 @@ from .edit import Editor, redirect
 from .ir import Graph, Node, Tensor, gs
 
 FP8 = torch.float8_e4m3fn
+# A graph has no FP8 type, so it holds such codes as their bits.
+FP8_BITS = np.dtype(np.uint8)
 LARGEST = {"fp8": 448.0, "int8": 127.0}
 # That of a row of zeros.
 LEAST_SCALE = 2.0**-100
@@ -35,7 +37,7 @@ _CHUNK = 2**22
 class Codes(NamedTuple):
     """An [outputs, inputs] weight in a byte for each value, and an fp32 scale for each output."""
 
-    # int8, or for FP8 the bits as uint8.
+    # int8, or FP8_BITS.
     values: np.ndarray
     scales: np.ndarray
 

@@ -33,7 +33,7 @@ def fixed_scale(peak: float) -> float | None:
 
 
 def loss_of(layer: Layer, rows: np.ndarray, device: torch.device) -> float:
-    """The relative error of the matmul. Each row counts alike, or a few large ones would hide it."""
+    """The relative error of the matmul. Rows count alike, or a few large ones would hide it."""
     x, exact, rounded = (
         view_of(values).to(device, torch.float32)
         for values in (rows, matrix_of(layer.node), layer.codes.decoded())

@@ -100,10 +100,9 @@ def timed_rows(limits: Limits, options: BuildOptions) -> Callable[[Layer], int]:
 def _notes(kind: str, layers: Sequence[Layer], total: int, left: Left) -> Iterator[str]:
     fixed = [layer.name for layer in layers if layer.input_scale is not None]
     by_token = [layer.name for layer in layers if layer.input_scale is None]
-    yield f"quantization: {kind} in {len(layers)} of {total} linear layer{'s' * (total != 1)}"
-    if by_token:
-        yield f"quantization: {listed(by_token)}: a scale for each token"
-    if fixed:
-        yield f"quantization: {listed(fixed)}: fixed scales from the samples"
+    among = f"of {total} linear layer{'s' * (total != 1)}"
+    for names, scaling in ((by_token, "a scale for each token"), (fixed, "fixed scales")):
+        if names:
+            yield f"quantization: {kind} in {len(names)} {among}, with {scaling}: {listed(names)}"
     for reason, names in left.items():
         yield f"quantization: left {listed(names)} wide, because {reason}"

@@ -4,14 +4,14 @@
 
 TensorRT takes only constant scales. So those for each token are applied around the matmul:
 
-    x @ w  ->  (DQ(Q(x / scales, 1), 1) @ DQ(codes, the weight's scales)) * scales
+    x @ w  ->  (DQ(Q(x / scales, c), c) @ DQ(codes, the weight's scales)) * scales
 """
 
 import ml_dtypes
 import numpy as np
 
 from ...format.dtypes import FP32
-from ...graph.conversions import contiguous, onnx_from_numpy
+from ...graph.conversions import contiguous
 from ...graph.edit import Editor, tidy
 from ...graph.ir import Graph, Tensor
 from ...graph.quantized_weights import quantized_matmuls
@@ -19,6 +19,8 @@ from ...graph.rounding import applied, row_scales
 from ...graph.walk import present
 
 FP8 = np.dtype(ml_dtypes.float8_e4m3fn)
+# The `c` above. Rows then peak near 1, so that their products fit fp16.
+_UNIT = 2.0**-8
 
 
 def add_qdq_nodes(graph: Graph) -> None:
@@ -29,7 +31,8 @@ def add_qdq_nodes(graph: Graph) -> None:
             inputs[x.name, scale] = _rounded(editor, x, scale)
         rounded, scales = inputs[x.name, scale]
         stored = editor.constant(contiguous(codes.values.T).view(FP8))
-        weight = _dequantized(editor, stored, codes.scales, x.dtype)
+        operands = [stored, _scales(editor, codes.scales, x.dtype)]
+        weight = editor.add("DequantizeLinear", operands, x.dtype, stored.shape, axis=1)
         total = editor.add("MatMul", [rounded, weight], x.dtype, result.shape)
         total.inputs[0].name = node.name
         if scales is not None:
@@ -42,18 +45,17 @@ def add_qdq_nodes(graph: Graph) -> None:
 
 def _rounded(editor: Editor, x: Tensor, scale: float | None) -> tuple[Tensor, Tensor | None]:
     """What the matmul reads, and any scales that its result must then be multiplied by."""
-    dtype, scales, x = x.dtype, None, editor.cast(x, FP32)
+    scales, fixed = None, _scales(editor, scale or _UNIT, x.dtype)
     if scale is None:
-        scales = row_scales(editor, x, "fp8")
-        x = applied(editor, "Div", x, scales)
-    fixed = np.array(scale or 1, FP32)
-    operands = [x, editor.constant(fixed), editor.constant(0, FP8)]
-    codes = editor.add("QuantizeLinear", operands, FP8, x.shape)
-    return _dequantized(editor, codes, fixed, dtype), scales
+        wide = editor.cast(x, FP32)
+        scales = applied(editor, "Div", row_scales(editor, wide, "fp8"), _UNIT)
+        x = editor.cast(applied(editor, "Div", wide, scales), x.dtype)
+    codes = editor.add("QuantizeLinear", [x, fixed, editor.constant(0, FP8)], FP8, x.shape)
+    return editor.add("DequantizeLinear", [codes, fixed], x.dtype, x.shape), scales
 
 
-def _dequantized(editor: Editor, codes: Tensor, scales: np.ndarray, dtype: np.dtype) -> Tensor:
-    """The scales stay in fp32, as fp16 cannot hold a small one."""
-    operands = [codes, editor.constant(scales)]
-    kind = {"output_dtype": onnx_from_numpy(dtype), "axis": 1}
-    return editor.add("DequantizeLinear", operands, dtype, codes.shape, **kind)
+def _scales(editor: Editor, scales: np.ndarray | float, dtype: np.dtype) -> Tensor:
+    """None may be 0, which that of a row of zeros would be in fp16."""
+    return editor.constant(
+        np.maximum(scales, float(ml_dtypes.finfo(dtype).smallest_subnormal)), dtype
+    )

@@ -9,17 +9,13 @@ kernel of its own.
 from collections import defaultdict
 from dataclasses import replace
 
-import numpy as np
-
 from ....format.dtypes import FP32
 from ....graph.edit import Editor, tidy
 from ....graph.ir import Graph, Node, Tensor
+from ....graph.quantized_weights import FP8_BITS
 from ....graph.walk import producer
 from .formulas import Formula
 from .nodes import Fp8Cast, Linear, add_fused, plan_of
-
-# No other tensor is FP8, so the codes travel as their bits.
-_BITS = np.dtype(np.uint8)
 
 
 def cast_fp8_inputs(graph: Graph) -> None:
@@ -30,7 +26,7 @@ def cast_fp8_inputs(graph: Graph) -> None:
             plan.takes_fp8 = True
     for (_, scale), nodes in groups.items():
         x = nodes[0].inputs[0]
-        made = [editor.variable(_BITS, x.shape), editor.variable(FP32, [*x.shape[:-1], 1])]
+        made = [editor.variable(FP8_BITS, x.shape), editor.variable(FP32, [*x.shape[:-1], 1])]
         for node in nodes:
             node.inputs = list(made)
         needed = bool(x.outputs) or any(tensor is x for tensor in graph.outputs)

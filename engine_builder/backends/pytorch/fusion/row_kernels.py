@@ -11,6 +11,7 @@ from .....plugins.launcher import cdiv
 from ....format.dtypes import BOOL, FLOATS
 from ....graph.conversions import TORCH_FROM_NUMPY
 from ....graph.ir import Node, Tensor
+from ....graph.quantized_weights import FP8_BITS
 from ....graph.walk import is_constant, producer
 from ...program import Run
 from ..weights import Weights
@@ -64,6 +65,10 @@ def _kernel(formula: Formula, block_rows: int, block_columns: int, turned: Seque
         parameters.append(f"out{index}")
         if tensor.shape[-1] == 1:
             body.append(f"tl.store(out{index} + row, {variable}, row < rows)")
+        elif tensor.dtype == FP8_BITS and any(kind == "column" for _, kind in formula.operands):
+            # A norm's fp32 weights give each thread 4 columns. 16 would go through shared memory.
+            place = "tl.max_contiguous(row * WIDTH + columns, [1, 4])"
+            body.append(f"tl.store(out{index} + {place}, {variable}, inside)")
         else:
             body.append(f"tl.store(out{index} + row * WIDTH + columns, {variable}, inside)")
     parameters += [*formula.scalar_names, "rows", "OVERLAP: tl.constexpr"]

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 BLOCK_ROWS = tl.constexpr(8)
-_BLOCK_COLUMNS = tl.constexpr(512)
+_TILES_A_STEP = tl.constexpr(4)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -22,14 +22,19 @@ def unify_scales_kernel(
     row = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
     tile = tl.arange(0, BLOCK_TILES)[None, :]
     known = (row < rows) & (tile * TILE < WIDTH)
-    own = tl.load(tile_scales_ptr + tile * rows + row, known, 0.0)
+    own = tl.load(tile_scales_ptr + tile * rows + row, known, 2.0**-126)
     largest = tl.max(own, 1, keep_dims=True)
     tl.store(scales_ptr + row, largest, row < rows)
     if tl.max((known & (own != largest)).to(tl.int32)) > 0:
-        for start in range(0, WIDTH, _BLOCK_COLUMNS):
-            column = start + tl.arange(0, _BLOCK_COLUMNS)[None, :]
-            inside = (row < rows) & (column < WIDTH)
-            old = tl.load(tile_scales_ptr + column // TILE * rows + row, inside, 0.0)
-            place, stale = codes_ptr + row * WIDTH + column, inside & (old != largest)
-            values = tl.load(place, stale).to(tl.float32) * (old * (1.0 / largest))
+        line, wanted = row[:, :, None], largest[:, :, None]
+        for first in range(0, tl.cdiv(WIDTH, TILE), _TILES_A_STEP):
+            part = first + tl.arange(0, _TILES_A_STEP)[None, :, None]
+            inside = (line < rows) & (part * TILE < WIDTH)
+            share = tl.load(tile_scales_ptr + part * rows + line, inside, 0.0) * (1.0 / wanted)
+            column = part * TILE + tl.arange(0, TILE)[None, None, :]
+            place, stale = (
+                codes_ptr + line * WIDTH + column,
+                inside & (share != 1) & (column < WIDTH),
+            )
+            values = tl.load(place, stale).to(tl.float32) * share
             tl.store(place, values.to(tl.float8e4nv), stale)

@@ -94,7 +94,7 @@ def _then_epilogue(matmul: Callable[..., Any], plan: Linear, weight: Fp8Weight) 
 
 def _tiled_kernel(plan: Linear, weight: Fp8Weight, block_n: int) -> Any:
     (columns, depth), formula = weight.codes.shape, plan.epilogue
-    parts = len(formula.operands) if formula else 1
+    parts, has_bias = len(formula.operands) if formula else 1, weight.bias is not None
     loop = [
         f"first = tile // ({_GROUP} * across) * {_GROUP}",
         f"group, place = tl.minimum(down - first, {_GROUP}), tile % ({_GROUP} * across)",
@@ -103,9 +103,12 @@ def _tiled_kernel(plan: Linear, weight: Fp8Weight, block_n: int) -> Any:
         f"for k in range(0, {depth}, {_BLOCK_K}):",
         "    total = tl.dot(x.load([m, k]), weight.load([n, k]).T, total)",
         "row, column = m + tl.arange(0, BLOCK_M)[:, None], n + tl.arange(0, BLOCK_N)[None, :]",
-        "total *= tl.load(x_scales + row, row < rows, 0.0)",
-        "total *= tl.load(weight_scales + column, column < N, 0.0)",
-        *epilogue_lines(formula, weight.bias is not None),
+        # Loaded before `total` is read, so that the last dot hides the wait.
+        "by_column = tl.load(weight_scales + column, column < N, 0.0)",
+        *["shift = tl.load(bias + column, column < N, 0.0).to(tl.float32)"] * has_bias,
+        "by_row = tl.load(x_scales + row, row < rows, 0.0)",
+        "total = total * by_row * by_column" + " + shift" * has_bias,
+        *epilogue_lines(formula, False),
         *_cast_lines(plan, parts, columns % block_n > 0),
         f"out.store([m, n // {parts}], result.to(out.dtype))",
     ]
