@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from os import PathLike
 from typing import Any
 
@@ -19,11 +19,13 @@ from ..format.config import CheckRecord, EngineConfig
 from ..format.dims import plain
 from ..format.layout import BatchLayout
 from ..graph.conversions import array_from_tensor
+from ..graph.edit import copy_graph
 from ..graph.evaluate import Probe
 from ..graph.ir import Graph, Tensor
 from ..graph.plugin_nodes import op_of
 from ..graph.shape_inference import annotate_shapes
 from ..options import BuildOptions
+from ..passes.qdq import leave_out_pairs
 from ..passes.rewrite import Rewritten
 from ..runtime.transfers import InputTensors
 from ..sources.samples import load_samples, sample_as
@@ -31,8 +33,15 @@ from ..sources.source import Source
 from ..sources.torchscript.module import SavedModule
 from .drawn import Drawer, unrepeatable
 from .long import long_answer, stored_long_case
-from .origins import drift_notes, take_file_answers, take_module_answers, verify_conversion
-from .reference import NotRepeatable, Reference, allowed_errors
+from .origins import (
+    drift_notes,
+    left_out_notes,
+    pair_drifts,
+    take_file_answers,
+    take_module_answers,
+    verify_conversion,
+)
+from .reference import NotRepeatable, Reference, allowed_errors, with_drift
 
 _MERGED_FP32_ERROR = 1e-4
 
@@ -52,6 +61,8 @@ class Answers:
     long: LongCase | None = None
     # The short inputs that it ran, which it may have done with --no-check too.
     runs: Sequence[Inputs] = ()
+    # How far the file's own Q/DQ pairs move each output.
+    drifts: Mapping[str, float] = field(default_factory=dict)
 
 
 def reference_answers(
@@ -65,7 +76,10 @@ def reference_answers(
 
     `unpruned` is the source before it was pruned or its tables were quantized, if either happened.
     """
-    annotate_shapes(source.graph)
+    annotate_shapes(whole := source.graph)
+    if rewritten.pairs and rewritten.pairs.left_out:
+        source = replace(source, graph=copy_graph(whole))
+        leave_out_pairs(source.graph, rewritten.pairs.left_out)
     options, config, long = source.options, rewritten.config, None
     needs_peaks = precision == "fp16" != config.precision
     answers = Answers(source.graph, [], {}, CheckRecord("off"), [])
@@ -84,11 +98,16 @@ def reference_answers(
     if source.written is not None and unpruned is None:
         take_file_answers([*cases, *filter(None, [long])], source.written)
     if source.onnx_file is not None:
-        written = source.graph if unpruned is None else unpruned
+        written = whole if unpruned is None else unpruned
         notes += verify_conversion(source.onnx_file, written, cases)
+    if cases and source.graph is not whole:
+        notes += left_out_notes(whole, cases)
     if cases:
         logger.info("measuring PyTorch's own error in %s", precision)
         errors = allowed_errors(source.graph, cases, precision, device)
+        for name, drift in answers.drifts.items():
+            errors[name] = with_drift(errors[name], drift)
+            notes.append(f"Q/DQ: rounding moves {name} by {drift:.1%}, which the check allows for")
         if source.module is not None and unpruned is None:
             gaps = take_module_answers(cases, source.module, config.precision)
             errors = {
@@ -116,9 +135,11 @@ def _run_source(
     answers = Answers(source.graph, [], reference.peaks, CheckRecord("off"), [], runs=runs)
     if options.no_check:
         return answers
-    allowed = {info.name: _MERGED_FP32_ERROR for info in config.outputs}
+    drifts = pair_drifts(source.graph, cases) if rewritten.pairs else {}
+    allowed = {out.name: _MERGED_FP32_ERROR + 2 * drifts.get(out.name, 0) for out in config.outputs}
     merging = find_merging(reference, config, cases, allowed)
-    return replace(answers, cases=cases, record=CheckRecord("off", source_merging=merging))
+    record = CheckRecord("off", source_merging=merging)
+    return replace(answers, cases=cases, record=record, drifts=drifts)
 
 
 def cases_from_source(

@@ -11,10 +11,13 @@ from ..batching.draw import Inputs
 from ..errors import BackendError, CheckError, InvalidInputs
 from ..format.cases import Case, error_of, output_scales, worst_errors
 from ..format.dtypes import FP32, NARROW, is_float
+from ..graph.edit import copy_graph
 from ..graph.files import model_from_file
 from ..graph.ir import Graph
 from ..graph.shape_inference import annotate_shapes
 from ..options import BuildOptions
+from ..passes.qdq import spell_out_pairs
+from ..passes.simplify import simplify
 from ..sources.onnx_file import OLDEST_OPSET, opset_of, read_source
 from .reference import CEILING, FLOORS, Reference, quantises
 
@@ -99,6 +102,30 @@ def take_module_answers(
             gaps[name] = max(gaps[name], gap)
             case.expected[name] = values.astype(FP32) if values.dtype in NARROW else values
     return gaps
+
+
+def pair_drifts(source: Graph, cases: Sequence[Case]) -> dict[str, float]:
+    """How far the rounding in a file's Q/DQ pairs moves each output."""
+    graph = copy_graph(source)
+    simplify(graph)
+    spell_out_pairs(graph, fuses=False, rounds=False)
+    reference = Reference(graph, measure_peaks=False)
+    try:
+        return worst_errors(cases, [reference(case.inputs) for case in cases])
+    except InvalidInputs:
+        # The engine is then held to the stricter test.
+        return dict.fromkeys(cases[0].expected, 0.0)
+
+
+def left_out_notes(whole: Graph, cases: Sequence[Case]) -> list[str]:
+    """`cases` hold the answers of `whole` without the Q/DQ pairs inside its attention."""
+    reference = Reference(whole, measure_peaks=False)
+    try:
+        gaps = worst_errors(cases, [reference(case.inputs) for case in cases])
+    except InvalidInputs as error:
+        return [f"Q/DQ: the file as written fails on the check's inputs ({error})"]
+    against = "the check is against the model without them"
+    return [f"Q/DQ: leaving those out moves {n} by {gap:.1%}; {against}" for n, gap in gaps.items()]
 
 
 def drift_notes(

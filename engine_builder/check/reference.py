@@ -4,6 +4,7 @@ import gc
 import logging
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -35,6 +36,9 @@ CEILING = 0.25
 FP32_CEILING = 1e-3
 # In fp16, an error this large comes from overflow, not rounding.
 _OVERFLOWED = 0.05
+# An engine's own small errors tip some of a quantized model's roundings the other way, and those
+# tip more. A few layers on, it is about as far from the reference as rounding moves that.
+_DRIFTS = 2
 # A coin may fall the same way twice.
 _RERUNS = 4
 
@@ -143,6 +147,11 @@ def allowed_errors(
         shown = own[name] if math.isfinite(own[name]) else None
         errors[name] = OutputError(None, shown, max(floor, allowed))
     return errors
+
+
+def with_drift(error: OutputError, drift: float, least: float = 0.0) -> OutputError:
+    """The allowance for a model whose quantization moves this output by `drift`."""
+    return replace(error, allowed=min(error.allowed + max(_DRIFTS * drift, least), CEILING))
 
 
 def _own_errors(

@@ -37,15 +37,17 @@ def _power_of_two(editor: Editor, x: Tensor, rounding: str) -> Tensor:
     return editor.add("Pow", [editor.constant(2, FP32), whole], FP32, x.shape)
 
 
-def fake_quantized(editor: Editor, x: Tensor, kind: str, scale: float | None) -> Tensor:
-    """`x`, which is fp32, at the values that `kind` holds."""
-    scales = row_scales(editor, x, kind) if scale is None else scale
-    codes = applied(
-        editor, "Clip", applied(editor, "Div", x, scales), -LARGEST[kind], LARGEST[kind]
-    )
-    if kind == "int8":
-        return applied(editor, "Mul", applied(editor, "Round", codes), scales)
+def at_fp8_values(editor: Editor, codes: Tensor) -> Tensor:
+    """Rounds values that are within FP8's range."""
     sizes = applied(editor, "Max", applied(editor, "Abs", codes), _LEAST_NORMAL)
     step = applied(editor, "Div", _power_of_two(editor, sizes, "Floor"), 2**_FRACTION_BITS)
     steps = applied(editor, "Round", applied(editor, "Div", codes, step))
-    return applied(editor, "Mul", applied(editor, "Mul", steps, step), scales)
+    return applied(editor, "Mul", steps, step)
+
+
+def fake_quantized(editor: Editor, x: Tensor, kind: str, scale: float | None) -> Tensor:
+    """`x`, which is fp32, at the values that `kind` holds."""
+    scales, most = row_scales(editor, x, kind) if scale is None else scale, LARGEST[kind]
+    codes = applied(editor, "Clip", applied(editor, "Div", x, scales), -most, most)
+    codes = applied(editor, "Round", codes) if kind == "int8" else at_fp8_values(editor, codes)
+    return applied(editor, "Mul", codes, scales)

@@ -27,6 +27,7 @@ from .attention.hstu import fuse_hstu
 from .packing.pack import pack_tokens
 from .packing.padding import find_padding, right_padding_rule
 from .precision import lower_precision, own_precision, widen_inside
+from .qdq import Pairs, spell_out_pairs
 from .regroup import drop_detours
 from .reshapes import collapse_layouts
 from .sequence_limits import limit_sequences
@@ -42,6 +43,8 @@ class Rewritten:
     config: EngineConfig
     # The bool [batch, length] masks of the fused layers.
     keeps: list[Tensor]
+    # What became of the file's Q/DQ pairs, if they were spelled out.
+    pairs: Pairs | None = None
 
 
 def rewrite_source(
@@ -58,6 +61,7 @@ def rewrite_source(
         graph, [options.jagged] if isinstance(options.jagged, str) else options.jagged
     )
     caps = simplify(graph)
+    pairs = spell_out_pairs(graph, not options.no_fusion)
     dims = symbols_in(dim for tensor in graph.inputs for dim in tensor.shape)
     inputs, outputs = ([_info(t, dims) for t in side] for side in (graph.inputs, graph.outputs))
     rules = input_rules(graph)
@@ -79,7 +83,7 @@ def rewrite_source(
     trusted = {id(layer.node) for layer in fusion.layers}
     computed = [] if alone else watch_computed_values(graph, trusted, rules, limits)
     notes = ["attention: left as written (--no-fusion)"] if options.no_fusion else fusion.notes()
-    notes += hstu
+    notes += [*hstu, *(pairs.notes if pairs else ())]
     pads_right = options.padding_side == "right" or fusion.needs_right_padding
     if pads_right:
         masks.append(_right_padded_rule(graph, padding, [*rules, *masks]))
@@ -115,7 +119,7 @@ def rewrite_source(
         versions=installed_versions(),
     )
     keeps = unique(layer.keep for layer in fusion.layers if layer.keep is not None)
-    return Rewritten(graph, config, keeps)
+    return Rewritten(graph, config, keeps, pairs)
 
 
 def _right_padded_rule(graph: Graph, padding: Padding | None, rules: list[ValueRule]) -> ValueRule:

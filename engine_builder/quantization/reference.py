@@ -9,7 +9,7 @@ import numpy as np
 from ..batching.draw import Inputs
 from ..check.answers import Answers
 from ..check.long import long_allowances
-from ..check.reference import CEILING, Reference
+from ..check.reference import Reference, with_drift
 from ..errors import CheckError, InvalidInputs
 from ..format.cases import worst_errors
 from ..format.dtypes import FP32, INT64, is_float
@@ -22,9 +22,6 @@ from .layers import Layer
 
 # Of each run, for a layer's loss.
 _MOST_ROWS = 128
-# The engine's own small errors tip some roundings the other way, and those tip more. A few layers
-# on, its rounding errors are unrelated to the reference's, so it is about one drift from it.
-_DRIFTS = 2
 # About what one layer's rounding does. A few outputs may show less drift by luck.
 _LEAST_ALLOWED = {"fp8": 0.05, "int8": 0.02}
 
@@ -116,8 +113,7 @@ def quantized_answers(source: Graph, layers: Sequence[Layer], answers: Answers) 
         raise CheckError(f"the model fails in {kind} ({error}); leave out --quantization") from None
     drifts, errors, notes = worst_errors(cases, found), {}, list(answers.notes)
     for name, error in answers.record.errors.items():
-        allowed = error.allowed + max(_DRIFTS * drifts[name], _LEAST_ALLOWED[kind])
-        errors[name] = replace(error, allowed=min(allowed, CEILING))
+        errors[name] = with_drift(error, drifts[name], _LEAST_ALLOWED[kind])
         moves = f"moves {name} by" if is_float(found[0][name].dtype) else f"changes, of {name},"
         notes.append(
             f"quantization: {kind} {moves} {drifts[name]:.1%}; the check is against the quantized "

@@ -30,6 +30,7 @@ _ELEMENTWISE = {
     "Div": "{0} / {1}",
     "Neg": "-{0}",
     "Abs": "tl.abs({0})",
+    "Round": "round_to_even({0})",
     "Sqrt": "tl.sqrt_rn({0})",
     "Reciprocal": "1.0 / {0}",
     "Exp": "tl.exp({0})",

@@ -47,6 +47,13 @@ def pick_columns(x, picks):
 
 
 @triton.jit
+def round_to_even(x):
+    # From 2^23 on, fp32 holds only whole numbers.
+    shift = tl.where(x < 0, -8388608.0, 8388608.0)
+    return tl.where(tl.abs(x) < 8388608.0, (x + shift) - shift, x)
+
+
+@triton.jit
 def tanh(x):
     # Near zero the closed form cancels, and the series is exact to fp32.
     square = x * x
