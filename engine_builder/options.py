@@ -106,8 +106,8 @@ class BuildOptions:
     @property
     def measures_activations(self) -> bool:
         """Whether quantizing needs runs of the source, even with no check."""
-        chooses = self.quantization != "none" and self.quantized_layers == "auto"
-        return chooses or self.has_fixed_scales
+        chooses = self.quantization == "fp8" and self.quantized_layers == "auto"
+        return chooses or self.has_fixed_scales or self.quantization == "int8"
 
     def _check_quantization(self) -> None:
         for name in ("quantized_layers", "activation_scales"):

@@ -12,12 +12,12 @@ from ..format.dtypes import FP32
 from ..graph.conversions import contiguous
 from ..graph.edit import Editor, copy_graph, tidy
 from ..graph.ir import Graph, Tensor
-from ..graph.quantized_weights import LARGEST, quantized_matmuls
-from ..graph.rounding import applied, row_peaks
+from ..graph.quantized_weights import quantized_matmuls
+from ..graph.rounding import applied, int8_row_scales
 from ..graph.walk import present
 
 # x86 multiplies unsigned inputs by signed weights.
-_CODES, _ZERO = np.dtype(np.uint8), 128
+_CODES = np.dtype(np.uint8)
 
 
 def with_integer_matmuls(graph: Graph) -> Graph:
@@ -26,12 +26,11 @@ def with_integer_matmuls(graph: Graph) -> Graph:
         return graph
     graph = copy_graph(graph)
     editor, inputs = Editor(graph), {}
-    zero = editor.constant(_ZERO, _CODES)
-    for node, (codes, _, _) in quantized_matmuls(graph, "int8"):
+    for node, (codes, _, _, zero_point) in quantized_matmuls(graph, "int8"):
         (x, _, *bias), result = present(node.inputs), node.outputs[0]
-        if x.name not in inputs:
-            inputs[x.name] = _quantized(editor, x, zero)
-        rows, scales = inputs[x.name]
+        if (x.name, zero_point) not in inputs:
+            inputs[x.name, zero_point] = _quantized(editor, x, zero_point)
+        rows, scales, zero = inputs[x.name, zero_point]
         weight = [editor.constant(contiguous(codes.values.T)), editor.constant(codes.scales)]
         node.outputs.clear()
         # Its own bias would be added before the rows' scales are applied.
@@ -44,8 +43,7 @@ def with_integer_matmuls(graph: Graph) -> Graph:
     return graph
 
 
-def _quantized(editor: Editor, x: Tensor, zero: Tensor) -> tuple[Tensor, Tensor]:
-    """A row of zeros gets the scale 0, which makes its result 0 whatever its codes are."""
-    scales = applied(editor, "Div", row_peaks(editor, x), LARGEST["int8"])
+def _quantized(editor: Editor, x: Tensor, zero_point: int) -> tuple[Tensor, Tensor, Tensor]:
+    scales, zero = int8_row_scales(editor, x, zero_point), editor.constant(zero_point, _CODES)
     operands = [applied(editor, "Div", x, scales), editor.constant(1, FP32), zero]
-    return editor.add("QuantizeLinear", operands, _CODES, x.shape), scales
+    return editor.add("QuantizeLinear", operands, _CODES, x.shape), scales, zero

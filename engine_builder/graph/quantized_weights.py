@@ -24,7 +24,9 @@ from .ir import Graph, Node, Tensor, gs
 FP8 = torch.float8_e4m3fn
 # A graph has no FP8 type, so it holds such codes as their bits.
 FP8_BITS = np.dtype(np.uint8)
-LARGEST = {"fp8": 448.0, "int8": 127.0}
+LARGEST_FP8 = 448.0
+# INT8 inputs are the codes 0 to 255. This one stands for 0, unless a layer has another.
+MIDDLE = 128
 # That of a row of zeros.
 LEAST_SCALE = 2.0**-100
 # What the sizes of a weight must be multiples of, for the FP8 matmuls.
@@ -61,6 +63,7 @@ class Quantization(NamedTuple):
     input_scale: float | None
     # The layer's name in the report.
     layer: str
+    zero_point: int = MIDDLE
 
 
 class QuantizedConstant(gs.Constant):
@@ -96,27 +99,33 @@ def weight_halves(editor: Editor, weight: Tensor, axis: int) -> list[Tensor]:
     return made
 
 
-def scales_for(peaks: torch.Tensor, kind: str) -> torch.Tensor:
-    """The least scales at which these magnitudes fit."""
-    scales = (peaks.float() / LARGEST[kind]).clamp(min=LEAST_SCALE)
-    return scales if kind == "int8" else scales.log2().ceil().exp2()
+def fp8_scales(peaks: torch.Tensor) -> torch.Tensor:
+    """The least powers of two at which these magnitudes fit."""
+    return (peaks.float() / LARGEST_FP8).clamp(min=LEAST_SCALE).log2().ceil().exp2()
 
 
 def fp8_rows(x: torch.Tensor, scale: float | None = None) -> tuple[torch.Tensor, torch.Tensor]:
     """A matrix in FP8, and its [rows, 1] scales. Past a fixed scale's range, values saturate."""
     if scale is None:
-        scales = scales_for(x.abs().amax(1, keepdim=True), "fp8")
+        scales = fp8_scales(x.abs().amax(1, keepdim=True))
     else:
         scales = x.new_full((len(x), 1), scale, dtype=torch.float32)
-    return (x / scales).clamp_(-LARGEST["fp8"], LARGEST["fp8"]).to(FP8), scales
+    return (x / scales).clamp_(-LARGEST_FP8, LARGEST_FP8).to(FP8), scales
 
 
-def rounded_rows(x: torch.Tensor, kind: str, scale: float | None = None) -> torch.Tensor:
+def int8_scales(x: torch.Tensor, zero_point: int) -> torch.Tensor:
+    above, below = x.amax(1, keepdim=True), x.amin(1, keepdim=True)
+    return torch.maximum(above / (255 - zero_point), below / -zero_point).clamp(min=LEAST_SCALE)
+
+
+def rounded_rows(
+    x: torch.Tensor, kind: str, scale: float | None = None, zero_point: int = MIDDLE
+) -> torch.Tensor:
     """The values that a layer multiplies in the place of its input."""
     if kind == "fp8":
         codes, scales = fp8_rows(x, scale)
     else:
-        scales = scales_for(x.abs().amax(1, keepdim=True), kind)
+        scales = int8_scales(x, zero_point)
         codes = (x / scales).round()
     return (codes.float() * scales).to(x.dtype)
 
@@ -128,7 +137,7 @@ def _int8_weight(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """
     pairs = weight.float().unflatten(1, (-1, 2))
     peaks = torch.maximum(pairs.sum(2).abs(), pairs.abs().amax(2)).amax(1, keepdim=True)
-    scales = scales_for(peaks, "int8")
+    scales = (peaks / 127).clamp(min=LEAST_SCALE)
     return (weight / scales).round().to(torch.int8), scales
 
 
@@ -158,12 +167,12 @@ class WeightStore:
 
     def stand_in(self, matmul: Node, quantization: Quantization) -> Tensor:
         """What takes the place of the matmul's weight."""
-        (codes, scale, layer), weight, editor = quantization, matmul.inputs[1], self._editor
+        (codes, scale, layer, zero), weight, editor = quantization, matmul.inputs[1], self._editor
         if id(codes) not in self._codes:
             self._codes[id(codes)] = [editor.constant(part) for part in codes]
-        if (key := (id(codes), weight.dtype, scale)) not in self._stand_ins:
+        if (key := (id(codes), weight.dtype, scale, zero)) not in self._stand_ins:
             self._stand_ins[key] = editor.variable(weight.dtype, weight.shape)
-            attributes = {"depth_axis": depth_axis(matmul), "layer": layer}
+            attributes = {"depth_axis": depth_axis(matmul), "layer": layer, "zero_point": zero}
             attributes |= {} if scale is None else {"input_scale": scale}
             made = [self._stand_ins[key]]
             editor.node(_NODE, self._codes[id(codes)], made, RUNTIME_DOMAIN, **attributes)
@@ -180,6 +189,7 @@ def decode_weights(graph: Graph) -> None:
         if (key := (node.inputs[0].name, weight.dtype)) not in dense:
             dense[key] = codes.decoded(weight.dtype)
         values = dense[key] if node.attrs["depth_axis"] else dense[key].T
-        quantization = Quantization(codes, node.attrs.get("input_scale"), node.attrs["layer"])
+        scale, layer, zero = map(node.attrs.get, ("input_scale", "layer", "zero_point"))
+        quantization = Quantization(codes, scale, str(layer), zero or MIDDLE)
         redirect(weight, QuantizedConstant(weight.name, values, quantization))
     graph.nodes = [node for node in graph.nodes if node.outputs]

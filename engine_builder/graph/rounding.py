@@ -5,7 +5,7 @@ import math
 from ..format.dtypes import FP32
 from .edit import Editor
 from .ir import Tensor
-from .quantized_weights import LARGEST, LEAST_SCALE
+from .quantized_weights import LARGEST_FP8, LEAST_SCALE
 
 # FP8 has 3 bits after the point. Below its least normal number, the steps stay as they are there.
 _FRACTION_BITS, _LEAST_NORMAL = 3, 2.0**-6
@@ -17,18 +17,27 @@ def applied(editor: Editor, op: str, x: Tensor, *others: Tensor | float) -> Tens
     return editor.add(op, [x, *rest], FP32, x.shape)
 
 
+def _along_rows(editor: Editor, op: str, x: Tensor) -> Tensor:
+    shape = x.shape and [*x.shape[:-1], 1]
+    if editor.graph.opset < 18:
+        return editor.add(op, [x], FP32, shape, axes=[-1])
+    return editor.add(op, [x, editor.sizes([-1])], FP32, shape)
+
+
 def row_peaks(editor: Editor, x: Tensor) -> Tensor:
     """The largest magnitude along the last axis, which is kept."""
-    sizes, shape = applied(editor, "Abs", x), x.shape and [*x.shape[:-1], 1]
-    if editor.graph.opset < 18:
-        return editor.add("ReduceMax", [sizes], FP32, shape, axes=[-1])
-    return editor.add("ReduceMax", [sizes, editor.sizes([-1])], FP32, shape)
+    return _along_rows(editor, "ReduceMax", applied(editor, "Abs", x))
 
 
-def row_scales(editor: Editor, x: Tensor, kind: str) -> Tensor:
-    scales = applied(editor, "Div", row_peaks(editor, x), LARGEST[kind])
-    scales = applied(editor, "Max", scales, LEAST_SCALE)
-    return scales if kind == "int8" else _power_of_two(editor, scales, "Ceil")
+def int8_row_scales(editor: Editor, x: Tensor, zero_point: int) -> Tensor:
+    above = applied(editor, "Div", _along_rows(editor, "ReduceMax", x), 255 - zero_point)
+    below = applied(editor, "Div", _along_rows(editor, "ReduceMin", x), -zero_point)
+    return applied(editor, "Max", above, below, LEAST_SCALE)
+
+
+def fp8_row_scales(editor: Editor, x: Tensor) -> Tensor:
+    scales = applied(editor, "Div", row_peaks(editor, x), LARGEST_FP8)
+    return _power_of_two(editor, applied(editor, "Max", scales, LEAST_SCALE), "Ceil")
 
 
 def _power_of_two(editor: Editor, x: Tensor, rounding: str) -> Tensor:
@@ -45,9 +54,15 @@ def at_fp8_values(editor: Editor, codes: Tensor) -> Tensor:
     return applied(editor, "Mul", steps, step)
 
 
-def fake_quantized(editor: Editor, x: Tensor, kind: str, scale: float | None) -> Tensor:
-    """`x`, which is fp32, at the values that `kind` holds."""
-    scales, most = row_scales(editor, x, kind) if scale is None else scale, LARGEST[kind]
-    codes = applied(editor, "Clip", applied(editor, "Div", x, scales), -most, most)
-    codes = applied(editor, "Round", codes) if kind == "int8" else at_fp8_values(editor, codes)
-    return applied(editor, "Mul", codes, scales)
+def fake_int8(editor: Editor, x: Tensor, zero_point: int) -> Tensor:
+    """`x`, which is fp32, at the values that INT8 holds."""
+    scales = int8_row_scales(editor, x, zero_point)
+    return applied(
+        editor, "Mul", applied(editor, "Round", applied(editor, "Div", x, scales)), scales
+    )
+
+
+def fake_fp8(editor: Editor, x: Tensor, scale: float | None) -> Tensor:
+    scales = fp8_row_scales(editor, x) if scale is None else scale
+    codes = applied(editor, "Clip", applied(editor, "Div", x, scales), -LARGEST_FP8, LARGEST_FP8)
+    return applied(editor, "Mul", at_fp8_values(editor, codes), scales)

@@ -16,7 +16,7 @@ from ..format.dtypes import FLOATS, FP32
 from ..graph.conversions import numpy_from_onnx
 from ..graph.edit import Editor, redirect, tidy
 from ..graph.ir import Graph, Node, Tensor
-from ..graph.quantized_weights import LARGEST
+from ..graph.quantized_weights import LARGEST_FP8
 from ..graph.rounding import applied, at_fp8_values
 from ..graph.walk import is_constant, present, producer, scalar_of, variables
 
@@ -95,7 +95,7 @@ def _bounds(quantize: Node) -> tuple[float, float] | None:
     """The least and the greatest code, less the zero point. None for an unusual type."""
     dtype, zero = _code_type(quantize), sum(scalar_of(t) or 0 for t in quantize.inputs[2:])
     if dtype == _FP8 and quantize.attrs.get("saturate", 1) and not zero:
-        return -LARGEST["fp8"], LARGEST["fp8"]
+        return -LARGEST_FP8, LARGEST_FP8
     return (np.iinfo(dtype).min - zero, np.iinfo(dtype).max - zero) if dtype.kind in "iu" else None
 
 

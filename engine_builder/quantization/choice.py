@@ -12,7 +12,7 @@ from ..exact_arithmetic import exact_arithmetic
 from ..format.dtypes import PRECISIONS
 from ..graph.conversions import TORCH_FROM_NUMPY, view_of
 from ..graph.plugin_nodes import op_of
-from ..graph.quantized_weights import rounded_rows, scales_for
+from ..graph.quantized_weights import MIDDLE, fp8_scales, int8_scales, rounded_rows
 from ..graph.walk import RESHAPES, origin, producer
 from .layers import Layer, Left, matrix_of
 
@@ -20,6 +20,8 @@ from .layers import Layer, Left, matrix_of
 MOST_LOSS = 0.06
 # A fixed scale leaves room for values this many times the samples' largest.
 _HEADROOM = 2
+# After a GELU few values are negative, so a low zero point halves the steps.
+_ZERO_POINTS = (MIDDLE, 48, 16)
 # The lead that FP8 needs to be worth its error.
 _MARGIN = 1.05
 
@@ -29,7 +31,12 @@ logger = logging.getLogger("serrate")
 def fixed_scale(peak: float) -> float | None:
     """None where the samples show no range to fix."""
     known = 0 < peak < math.inf
-    return float(scales_for(torch.tensor(_HEADROOM * peak), "fp8")) if known else None
+    return float(fp8_scales(torch.tensor(_HEADROOM * peak))) if known else None
+
+
+def best_zero_point(rows: np.ndarray) -> int:
+    """The one with the finest steps for these rows. At any other no value is clipped either."""
+    return min(_ZERO_POINTS, key=lambda zero: float(int8_scales(view_of(rows), zero).log().sum()))
 
 
 def loss_of(layer: Layer, rows: np.ndarray, device: torch.device) -> float:
@@ -40,7 +47,7 @@ def loss_of(layer: Layer, rows: np.ndarray, device: torch.device) -> float:
     )
     with exact_arithmetic():
         wanted = x @ exact.T
-        found = rounded_rows(x, layer.codes.kind, layer.input_scale) @ rounded.T
+        found = rounded_rows(x, layer.codes.kind, layer.input_scale, layer.zero_point) @ rounded.T
     errors, sizes = (found - wanted).norm(dim=1), wanted.norm(dim=1)
     errors = (errors / sizes)[sizes != 0]
     return float(errors.square().mean().sqrt()) if len(errors) else 0.0

@@ -11,6 +11,7 @@ from ..format.dtypes import FLOATS
 from ..graph.edit import Editor, set_input, tidy
 from ..graph.ir import Graph, Node, Tensor
 from ..graph.quantized_weights import (
+    MIDDLE,
     SIZE_MULTIPLE,
     Codes,
     Quantization,
@@ -32,6 +33,7 @@ class Layer:
     source: Node
     codes: Codes
     input_scale: float | None = None
+    zero_point: int = MIDDLE
 
     @property
     def name(self) -> str:
@@ -100,9 +102,8 @@ def store_layers(graph: Graph, layers: Sequence[Layer]) -> None:
     """Call it once the precision is set."""
     store = WeightStore(Editor(graph))
     for layer in layers:
-        quantization = Quantization(
-            layer.codes, layer.node.attrs.pop(INPUT_SCALE, None), layer.name
-        )
+        scale = layer.node.attrs.pop(INPUT_SCALE, None)
+        quantization = Quantization(layer.codes, scale, layer.name, layer.zero_point)
         set_input(layer.node, 1, store.stand_in(layer.node, quantization))
     if layers:
         tidy(graph)

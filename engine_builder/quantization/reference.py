@@ -16,7 +16,7 @@ from ..format.dtypes import FP32, INT64, is_float
 from ..graph.edit import Editor, copy_graph, set_input, tidy
 from ..graph.ir import Graph, Tensor
 from ..graph.quantized_weights import depth_axis
-from ..graph.rounding import fake_quantized, row_peaks
+from ..graph.rounding import fake_fp8, fake_int8, row_peaks
 from ..graph.walk import OPEN_END
 from .layers import Layer
 
@@ -54,8 +54,8 @@ def activations(
         results = [reference(inputs) for inputs in runs]
     except InvalidInputs as error:
         raise CheckError(
-            f"the inputs of the model's layers cannot be measured ({error}); give other --samples, "
-            "or --quantized-layers all with --activation-scales token"
+            f"the inputs of the model's layers cannot be measured ({error}); give --samples on "
+            "which they are finite, or leave out --quantization"
         ) from None
     found = {
         name: Activations(
@@ -85,9 +85,13 @@ def _rounding(source: Graph, layers: Sequence[Layer]) -> Graph:
     rounded, weights = {}, {}
     for layer, x in zip(layers, _inputs_in(graph, layers), strict=True):
         node, codes = nodes[layer.name], layer.codes
-        if (key := (x.name, layer.input_scale)) not in rounded:
+        if (key := (x.name, layer.input_scale, layer.zero_point)) not in rounded:
             wide = editor.cast(x, FP32)
-            rounded[key] = fake_quantized(editor, wide, codes.kind, layer.input_scale)
+            rounded[key] = (
+                fake_fp8(editor, wide, layer.input_scale)
+                if codes.kind == "fp8"
+                else fake_int8(editor, wide, layer.zero_point)
+            )
         if id(codes) not in weights:
             matrix = codes.decoded()
             weights[id(codes)] = editor.constant(matrix if depth_axis(node) else matrix.T)

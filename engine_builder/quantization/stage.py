@@ -17,7 +17,7 @@ from ..format.dims import is_known, shape_at
 from ..graph.ir import Graph
 from ..options import DEFAULT_TOKENS, BuildOptions
 from ..report import listed
-from .choice import accurate_layers, faster_layers, fixed_scale
+from .choice import accurate_layers, best_zero_point, faster_layers, fixed_scale
 from .layers import Layer, Left, find_layers, note_input_scales
 from .reference import activations, quantized_answers
 
@@ -71,7 +71,10 @@ def quantize(
     if options.measures_activations:
         seen = activations(source, layers, answers.runs)
         for layer, each in zip(layers, seen, strict=True):
-            layer.input_scale = fixed_scale(each.peak) if options.has_fixed_scales else None
+            if options.has_fixed_scales:
+                layer.input_scale = fixed_scale(each.peak)
+            elif kind == "int8":
+                layer.zero_point = best_zero_point(each.rows)
         if chooses:
             layers = accurate_layers(layers, [each.rows for each in seen], device, left)
     if chooses and device.type == "cuda":

@@ -15,7 +15,7 @@ from ...graph.conversions import contiguous
 from ...graph.edit import Editor, tidy
 from ...graph.ir import Graph, Tensor
 from ...graph.quantized_weights import quantized_matmuls
-from ...graph.rounding import applied, row_scales
+from ...graph.rounding import applied, fp8_row_scales
 from ...graph.walk import present
 
 FP8 = np.dtype(ml_dtypes.float8_e4m3fn)
@@ -25,7 +25,7 @@ _UNIT = 2.0**-8
 
 def add_qdq_nodes(graph: Graph) -> None:
     editor, inputs = Editor(graph), {}
-    for node, (codes, scale, _) in quantized_matmuls(graph, "fp8"):
+    for node, (codes, scale, *_) in quantized_matmuls(graph, "fp8"):
         (x, _, *bias), result = present(node.inputs), node.outputs[0]
         if (x.name, scale) not in inputs:
             inputs[x.name, scale] = _rounded(editor, x, scale)
@@ -48,7 +48,7 @@ def _rounded(editor: Editor, x: Tensor, scale: float | None) -> tuple[Tensor, Te
     scales, fixed = None, _scales(editor, scale or _UNIT, x.dtype)
     if scale is None:
         wide = editor.cast(x, FP32)
-        scales = applied(editor, "Div", row_scales(editor, wide, "fp8"), _UNIT)
+        scales = applied(editor, "Div", fp8_row_scales(editor, wide), _UNIT)
         x = editor.cast(applied(editor, "Div", wide, scales), x.dtype)
     codes = editor.add("QuantizeLinear", [x, fixed, editor.constant(0, FP8)], FP8, x.shape)
     return editor.add("DequantizeLinear", [codes, fixed], x.dtype, x.shape), scales
