@@ -19,6 +19,7 @@ RESULTS = Path(__file__).parent / "results"
 DOCS = Path(__file__).parent.parent / "docs"
 _SECONDS_ALONE = 180
 _CPU_PARTS = ["cpu", "overhead", "soak", "generate-cpu", "streaming-soak", "agreement"]
+_CPU_PARTS += ["int8", "cosines"]
 
 
 def _arguments(argv: list[str] | None) -> argparse.Namespace:

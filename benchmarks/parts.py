@@ -14,6 +14,7 @@ from .models.media import media_jobs
 from .models.packed_baseline import packed_baseline
 from .models.peers import compiled, eager
 from .models.pruned import build_pruned, export_pruned, run_pruned
+from .models.quantized import quantized_parts
 from .models.ranker import Ranking, ranker_build, ranker_compiled, ranker_engine, ranker_reference
 from .models.reference import reference
 from .models.stock_tensorrt import stock_tensorrt
@@ -114,6 +115,7 @@ def jobs_by_part(tiny: bool) -> dict[str, list[Job]]:
             hardware,
         ],
         **embedder_parts(tiny),
+        **quantized_parts(tiny),
         "media": media_jobs(tiny),
         "ranker": ranker_jobs(tiny),
         "dlrm": dlrm_jobs(tiny),

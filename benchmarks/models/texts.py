@@ -15,7 +15,7 @@ _OTHERS = (
     "Où se trouve la gare la plus proche, s'il vous plaît ?",
     "Der Vertrag endet am 31. Dezember, sofern er nicht verlängert wird.",
     "明日の東京の天気はどうですか",
-    "Поезд отправляется в 18:45 с третьей платформы.",
+    "Поезд отправляется в 18:45 от третьей платформы.",
     "omg that was sooo good 😂😂 #weekend",
     "ORDER 88213-B: 3 x M8 bolts, 12.40 EUR, delivered 2026-03-02",
     "The patient reports a dry cough and mild fever since Tuesday.",

@@ -10,6 +10,7 @@ from .contests import CONTEST_TABLES
 from .generation import GENERATION_TABLES
 from .models import MODEL_TABLES
 from .ops import OP_TABLES
+from .quantized import QUANTIZED_TABLES
 from .recommenders import RECOMMENDER_TABLES
 from .server import SERVER_TABLES
 
@@ -54,6 +55,7 @@ TABLES = {
     **GENERATION_TABLES,
     **MODEL_TABLES,
     **OP_TABLES,
+    **QUANTIZED_TABLES,
     **RECOMMENDER_TABLES,
     **SERVER_TABLES,
     "machines": _machines,

@@ -19,7 +19,7 @@ def applied(editor: Editor, op: str, x: Tensor, *others: Tensor | float) -> Tens
 
 def _along_rows(editor: Editor, op: str, x: Tensor) -> Tensor:
     shape = x.shape and [*x.shape[:-1], 1]
-    if editor.graph.opset < 18:
+    if editor.graph.opset < (13 if op == "ReduceSum" else 18):
         return editor.add(op, [x], FP32, shape, axes=[-1])
     return editor.add(op, [x, editor.sizes([-1])], FP32, shape)
 
@@ -32,7 +32,9 @@ def row_peaks(editor: Editor, x: Tensor) -> Tensor:
 def int8_row_scales(editor: Editor, x: Tensor, zero_point: int) -> Tensor:
     above = applied(editor, "Div", _along_rows(editor, "ReduceMax", x), 255 - zero_point)
     below = applied(editor, "Div", _along_rows(editor, "ReduceMin", x), -zero_point)
-    return applied(editor, "Max", above, below, LEAST_SCALE)
+    # A maximum passes over NaN and no code holds it, so the scale must carry it on.
+    nan_or_zero = applied(editor, "Mul", _along_rows(editor, "ReduceSum", x), 0)
+    return applied(editor, "Add", applied(editor, "Max", above, below, LEAST_SCALE), nan_or_zero)
 
 
 def fp8_row_scales(editor: Editor, x: Tensor) -> Tensor:

@@ -1,8 +1,6 @@
 """Chooses the layers to quantize: those that lose little by it, and on a GPU run faster so."""
 
 import logging
-import math
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -12,38 +10,25 @@ from ..exact_arithmetic import exact_arithmetic
 from ..format.dtypes import PRECISIONS
 from ..graph.conversions import TORCH_FROM_NUMPY, view_of
 from ..graph.plugin_nodes import op_of
-from ..graph.quantized_weights import MIDDLE, fp8_scales, int8_scales, rounded_rows
+from ..graph.quantized_weights import rounded_rows
 from ..graph.walk import RESHAPES, origin, producer
-from .layers import Layer, Left, matrix_of
+from .layers import Layer, Left, by_input
+from .reference import Activations
 
 # FP8 changes the product of two normal matrices by 3.7%.
 MOST_LOSS = 0.06
-# A fixed scale leaves room for values this many times the samples' largest.
-_HEADROOM = 2
-# After a GELU few values are negative, so a low zero point halves the steps.
-_ZERO_POINTS = (MIDDLE, 48, 16)
 # The lead that FP8 needs to be worth its error.
 _MARGIN = 1.05
 
 logger = logging.getLogger("serrate")
 
 
-def fixed_scale(peak: float) -> float | None:
-    """None where the samples show no range to fix."""
-    known = 0 < peak < math.inf
-    return float(fp8_scales(torch.tensor(_HEADROOM * peak))) if known else None
-
-
-def best_zero_point(rows: np.ndarray) -> int:
-    """The one with the finest steps for these rows. At any other no value is clipped either."""
-    return min(_ZERO_POINTS, key=lambda zero: float(int8_scales(view_of(rows), zero).log().sum()))
-
-
 def loss_of(layer: Layer, rows: np.ndarray, device: torch.device) -> float:
-    """The relative error of the matmul. Rows count alike, or a few large ones would hide it."""
+    """The matmul's relative error. Rows count alike, or a few large ones would hide it."""
+    rows = rows if layer.smoothing is None else rows * layer.smoothing
     x, exact, rounded = (
         view_of(values).to(device, torch.float32)
-        for values in (rows, matrix_of(layer.node), layer.codes.decoded())
+        for values in (rows, layer.matrix, layer.codes.decoded())
     )
     with exact_arithmetic():
         wanted = x @ exact.T
@@ -54,11 +39,11 @@ def loss_of(layer: Layer, rows: np.ndarray, device: torch.device) -> float:
 
 
 def accurate_layers(
-    layers: Sequence[Layer], inputs: Sequence[np.ndarray], device: torch.device, left: Left
+    layers: Sequence[Layer], seen: dict[str, Activations], device: torch.device, left: Left
 ) -> list[Layer]:
     kept = []
-    for layer, rows in zip(layers, inputs, strict=True):
-        loss = loss_of(layer, rows, device)
+    for layer in layers:
+        loss = loss_of(layer, seen[layer.name].rows, device)
         logger.debug("rounding changes the result of %r by %.1f%%", layer.name, 100 * loss)
         if loss <= MOST_LOSS:
             kept.append(layer)
@@ -81,10 +66,8 @@ def faster_layers(
     # Triton is needed on a GPU only.
     from ..backends.pytorch.linear.fp8_matmuls import speed_over_dense
 
-    groups, speeds, kept = defaultdict(list), {}, []
-    for layer in layers:
-        groups[layer.node.inputs[0].name].append(layer)
-    for group in groups.values():
+    speeds, kept = {}, []
+    for group in by_input(layers):
         widths, depths = zip(*(layer.codes.values.shape for layer in group), strict=True)
         maker = producer(origin(group[0].node.inputs[0], RESHAPES | {"Cast", "Transpose"}))
         # No row kernel comes between a plugin and the matmul, so the cast is one of its own.

@@ -34,10 +34,30 @@ class Layer:
     codes: Codes
     input_scale: float | None = None
     zero_point: int = MIDDLE
+    # What each column of the input is multiplied by, and the weight divided by.
+    smoothing: np.ndarray | None = None
 
     @property
     def name(self) -> str:
         return self.node.name
+
+    @property
+    def matrix(self) -> np.ndarray:
+        """What the codes stand for."""
+        matrix = matrix_of(self.node)
+        return matrix if self.smoothing is None else matrix / self.smoothing
+
+    def smoothed(self, editor: Editor, x: Tensor) -> Tensor:
+        if self.smoothing is None:
+            return x
+        return editor.add("Mul", [x, editor.constant(self.smoothing, x.dtype)], x.dtype, x.shape)
+
+
+def by_input(layers: Sequence[Layer]) -> list[list[Layer]]:
+    groups = defaultdict(list)
+    for layer in layers:
+        groups[layer.node.inputs[0].name].append(layer)
+    return list(groups.values())
 
 
 def matrix_of(matmul: Node) -> np.ndarray:
@@ -100,7 +120,11 @@ def note_input_scales(layers: Sequence[Layer]) -> None:
 
 def store_layers(graph: Graph, layers: Sequence[Layer]) -> None:
     """Call it once the precision is set."""
-    store = WeightStore(Editor(graph))
+    store = WeightStore(editor := Editor(graph))
+    for group in by_input(layers):
+        x = group[0].smoothed(editor, group[0].node.inputs[0])
+        for layer in group:
+            set_input(layer.node, 0, x)
     for layer in layers:
         scale = layer.node.attrs.pop(INPUT_SCALE, None)
         quantization = Quantization(layer.codes, scale, layer.name, layer.zero_point)

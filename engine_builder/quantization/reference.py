@@ -39,7 +39,7 @@ def _inputs_in(graph: Graph, layers: Sequence[Layer]) -> list[Tensor]:
 
 def activations(
     source: Graph, layers: Sequence[Layer], runs: Sequence[Inputs]
-) -> list[Activations]:
+) -> dict[str, Activations]:
     """What each layer reads. Only so much leaves ONNX Runtime, as samples may be large."""
     graph = copy_graph(source)
     editor, shown = Editor(graph), {}
@@ -64,7 +64,7 @@ def activations(
         )
         for name, (peaks, rows) in shown.items()
     }
-    return [found[x.name] for x in read]
+    return {layer.name: found[x.name] for layer, x in zip(layers, read, strict=True)}
 
 
 def _summary(editor: Editor, x: Tensor, depth: int) -> tuple[Tensor, Tensor]:
@@ -85,8 +85,10 @@ def _rounding(source: Graph, layers: Sequence[Layer]) -> Graph:
     rounded, weights = {}, {}
     for layer, x in zip(layers, _inputs_in(graph, layers), strict=True):
         node, codes = nodes[layer.name], layer.codes
-        if (key := (x.name, layer.input_scale, layer.zero_point)) not in rounded:
-            wide = editor.cast(x, FP32)
+        if (
+            key := (x.name, layer.input_scale, layer.zero_point, id(layer.smoothing))
+        ) not in rounded:
+            wide = layer.smoothed(editor, editor.cast(x, FP32))
             rounded[key] = (
                 fake_fp8(editor, wide, layer.input_scale)
                 if codes.kind == "fp8"

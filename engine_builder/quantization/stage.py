@@ -17,8 +17,9 @@ from ..format.dims import is_known, shape_at
 from ..graph.ir import Graph
 from ..options import DEFAULT_TOKENS, BuildOptions
 from ..report import listed
-from .choice import accurate_layers, best_zero_point, faster_layers, fixed_scale
+from .choice import accurate_layers, faster_layers
 from .layers import Layer, Left, find_layers, note_input_scales
+from .ranges import fit_int8, fix_scales
 from .reference import activations, quantized_answers
 
 logger = logging.getLogger("serrate")
@@ -70,13 +71,12 @@ def quantize(
     total, chooses = len(layers) + sum(map(len, left.values())), options.quantized_layers == "auto"
     if options.measures_activations:
         seen = activations(source, layers, answers.runs)
-        for layer, each in zip(layers, seen, strict=True):
-            if options.has_fixed_scales:
-                layer.input_scale = fixed_scale(each.peak)
-            elif kind == "int8":
-                layer.zero_point = best_zero_point(each.rows)
+        if options.has_fixed_scales:
+            fix_scales(layers, seen)
+        elif kind == "int8":
+            fit_int8(layers, seen, device)
         if chooses:
-            layers = accurate_layers(layers, [each.rows for each in seen], device, left)
+            layers = accurate_layers(layers, seen, device, left)
     if chooses and device.type == "cuda":
         layers = faster_layers(layers, rows_of, precision, device, left)
     answers = replace(answers, notes=[*answers.notes, *_notes(kind, layers, total, left)])

@@ -253,6 +253,7 @@ CASES = {
         "Linear Transpose Rows Linear",
         outputs=2,
     ),
+    "rounding": Case("T[n, 40] x", "a = Mul(x, two)  b = Round(a)  y0 = Mul(b, half)", "Rows"),
     "the residual is the operand": Case(
         SQUARE, "r = MatMul(x, w0)  p = MatMul(r, w1)  y0 = Add(r, p)", "Linear Linear"
     ),
