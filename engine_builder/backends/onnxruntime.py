@@ -66,6 +66,7 @@ def kind_of(node: Node) -> str:
 
 def program_from_graph(graph: Graph, reference: bool = False) -> Program:
     """As a `reference` nothing is optimised, and plugins run as their plain PyTorch."""
+    graph = with_integer_matmuls(graph)
     steps, optimise = [], not reference
     for segment in segments_from_graph(graph, kind_of):
         part = segment.graph
@@ -88,10 +89,10 @@ class OnnxRuntimeBackend(Backend):
     name, devices, precisions = "onnxruntime", ("cpu",), ("fp32",)
 
     def load(self, graph: Graph, ranges: Ranges, folder: Path, device: torch.device) -> Program:
-        return program_from_graph(with_integer_matmuls(graph))
+        return program_from_graph(graph)
 
     def describe(self, graph: Graph, folder: Path) -> list[str]:
-        return describe_segments(with_integer_matmuls(graph), kind_of)
+        return describe_segments(graph, kind_of)
 
 
 ONNXRUNTIME = OnnxRuntimeBackend()
