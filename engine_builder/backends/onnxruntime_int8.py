@@ -13,7 +13,7 @@ from ..graph.conversions import contiguous
 from ..graph.edit import Editor, copy_graph, tidy
 from ..graph.ir import Graph, Tensor
 from ..graph.quantized_weights import quantized_matmuls
-from ..graph.rounding import applied, int8_row_scales
+from ..graph.rounding import applied, int8_tops
 from ..graph.walk import present
 
 # x86 multiplies unsigned inputs by signed weights.
@@ -30,12 +30,13 @@ def with_integer_matmuls(graph: Graph) -> Graph:
         (x, _, *bias), result = present(node.inputs), node.outputs[0]
         if (x.name, zero_point) not in inputs:
             inputs[x.name, zero_point] = _quantized(editor, x, zero_point)
-        rows, scales, zero = inputs[x.name, zero_point]
-        weight = [editor.constant(contiguous(codes.values.T)), editor.constant(codes.scales)]
+        rows, tops, zero = inputs[x.name, zero_point]
+        weight = editor.constant(contiguous(codes.values.T))
+        steps = editor.constant(codes.scales / (255 - zero_point), FP32)
         node.outputs.clear()
         # Its own bias would be added before the rows' scales are applied.
         total = editor.variable(FP32, result.shape) if bias else result
-        operands = [rows, weight[0], scales, weight[1], zero]
+        operands = [rows, weight, tops, steps, zero]
         editor.node("MatMulIntegerToFloat", operands, [total], "com.microsoft").name = node.name
         if bias:
             editor.node("Add", [total, *bias], [result])
@@ -44,6 +45,11 @@ def with_integer_matmuls(graph: Graph) -> Graph:
 
 
 def _quantized(editor: Editor, x: Tensor, zero_point: int) -> tuple[Tensor, Tensor, Tensor]:
-    scales, zero = int8_row_scales(editor, x, zero_point), editor.constant(zero_point, _CODES)
-    operands = [applied(editor, "Div", x, scales), editor.constant(1, FP32), zero]
-    return editor.add("QuantizeLinear", operands, _CODES, x.shape), scales, zero
+    """A row of zeros has the top 0, which makes its result 0 whatever its codes are."""
+    tops, zero = int8_tops(editor, x, zero_point), editor.constant(zero_point, _CODES)
+    operands = [
+        applied(editor, "Div", x, tops),
+        editor.constant(1 / (255 - zero_point), FP32),
+        zero,
+    ]
+    return editor.add("QuantizeLinear", operands, _CODES, x.shape), tops, zero

@@ -114,8 +114,9 @@ def fp8_rows(x: torch.Tensor, scale: float | None = None) -> tuple[torch.Tensor,
 
 
 def int8_scales(x: torch.Tensor, zero_point: int) -> torch.Tensor:
-    above, below = x.amax(1, keepdim=True), x.amin(1, keepdim=True)
-    return torch.maximum(above / (255 - zero_point), below / -zero_point).clamp(min=LEAST_SCALE)
+    above = x.amax(1, keepdim=True) / (255 - zero_point)
+    below = x.amin(1, keepdim=True) / -min(zero_point, 127)
+    return torch.maximum(above, below).clamp(min=LEAST_SCALE)
 
 
 def rounded_rows(

@@ -5,7 +5,7 @@ import math
 from ..format.dtypes import FP32
 from .edit import Editor
 from .ir import Tensor
-from .quantized_weights import LARGEST_FP8, LEAST_SCALE
+from .quantized_weights import LARGEST_FP8, LEAST_SCALE, MIDDLE
 
 # FP8 has 3 bits after the point. Below its least normal number, the steps stay as they are there.
 _FRACTION_BITS, _LEAST_NORMAL = 3, 2.0**-6
@@ -29,12 +29,18 @@ def row_peaks(editor: Editor, x: Tensor) -> Tensor:
     return _along_rows(editor, "ReduceMax", applied(editor, "Abs", x))
 
 
-def int8_row_scales(editor: Editor, x: Tensor, zero_point: int) -> Tensor:
-    above = applied(editor, "Div", _along_rows(editor, "ReduceMax", x), 255 - zero_point)
-    below = applied(editor, "Div", _along_rows(editor, "ReduceMin", x), -zero_point)
-    # A maximum passes over NaN and no code holds it, so the scale must carry it on.
-    nan_or_zero = applied(editor, "Mul", _along_rows(editor, "ReduceSum", x), 0)
-    return applied(editor, "Add", applied(editor, "Max", above, below, LEAST_SCALE), nan_or_zero)
+def int8_tops(editor: Editor, x: Tensor, zero_point: int) -> Tensor:
+    """What the highest code stands for in each row. On a short text, every node here counts.
+
+    A maximum passes over NaN, and no code holds it. The sum or mean is there to carry it on.
+    """
+    if zero_point == MIDDLE:
+        sizes = applied(editor, "Abs", x)
+        peaks, sums = (_along_rows(editor, op, sizes) for op in ("ReduceMax", "ReduceSum"))
+        return applied(editor, "Min", peaks, sums)
+    ops = ("ReduceMax", "ReduceMin", "ReduceMean")
+    most, least, mean = (_along_rows(editor, op, x) for op in ops)
+    return applied(editor, "Max", most, applied(editor, "Mul", least, 1 - 255 / zero_point), mean)
 
 
 def fp8_row_scales(editor: Editor, x: Tensor) -> Tensor:
@@ -58,7 +64,8 @@ def at_fp8_values(editor: Editor, codes: Tensor) -> Tensor:
 
 def fake_int8(editor: Editor, x: Tensor, zero_point: int) -> Tensor:
     """`x`, which is fp32, at the values that INT8 holds."""
-    scales = int8_row_scales(editor, x, zero_point)
+    scales = applied(editor, "Div", int8_tops(editor, x, zero_point), 255 - zero_point)
+    scales = applied(editor, "Max", scales, LEAST_SCALE)
     return applied(
         editor, "Mul", applied(editor, "Round", applied(editor, "Div", x, scales)), scales
     )

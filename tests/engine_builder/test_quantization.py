@@ -117,6 +117,20 @@ def test_a_row_does_not_feel_its_batch_mates(tmp_path, options):
     assert np.isnan(together[4]).all()
 
 
+def test_int8_takes_finer_steps_for_inputs_that_are_seldom_negative(tmp_path):
+    weight, x = np.eye(64, 16, dtype=np.float32), np.maximum(drawn(200, 64), -0.1)
+    model = write_layers(tmp_path, "y = MatMul(x, w)", w=weight)
+    paths = [
+        build_engine(model, tmp_path / name, samples={"x": rows}, max_batch_size=200, **INT8)
+        for name, rows in (("low", x), ("middle", drawn(20, 64)))
+    ]
+    low, middle = (np.linalg.norm(run(path, x) - x @ weight) for path in paths)
+    assert low < 0.7 * middle
+    x[0, 3], x[1] = np.nan, -x[1]
+    found = run(paths[0], x)
+    assert np.isnan(found[0]).all() and row_errors(found[1:], x[1:] @ weight).max() < 0.1
+
+
 def test_int8_sums_do_not_saturate(tmp_path):
     weight, x = (
         np.ones((64, 16), np.float32),
