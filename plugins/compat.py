@@ -53,6 +53,17 @@ def gpu_sleep(cycles: int) -> None:
     torch.cuda._sleep(cycles)
 
 
+def fp8_matmul(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    scales: tuple[torch.Tensor, torch.Tensor],
+    bias: torch.Tensor | None,
+    dtype: torch.dtype,
+) -> torch.Tensor:
+    """`weight` is column-major. The scales are [rows, 1] and [1, columns]."""
+    return torch._scaled_mm(x, weight, *scales, bias, out_dtype=dtype, use_fast_accum=True)  # pyright: ignore
+
+
 def cusparselt_compress(weight: Tensor) -> Tensor:
     return torch._cslt_compress(weight)
 

@@ -16,7 +16,8 @@ from serrate import engine_builder  # pyright: ignore[reportMissingImports]
 from ..harness.job import Bench, Job
 from ..harness.measure import agreement, in_turns, quantiles, relative_error, timed
 from ..server.sentences import MINILM_VARIABLE
-from .encoders import OUTPUT, SIZES, Workload, export, export_large, with_weights_in
+from .encoders import OUTPUT, SIZES, Workload, export, with_weights_in
+from .engines import export_stock, stock_file
 from .reference import model_for, unmasked_output
 from .texts import varied_texts
 
@@ -49,17 +50,14 @@ def _in_fp8(x: torch.Tensor) -> torch.Tensor:
     return ((x / scales).to(_FP8).float() * scales).to(x.dtype)
 
 
-def export_for_fp8(bench: Bench, name: str) -> None:
-    export_large(model_for(bench, name, torch.bfloat16), bench.folder / f"{name} fp8.onnx")
-
-
 def fp8_reference(bench: Bench, name: str, workloads: Sequence[Workload]) -> None:
     """Hugging Face's answers in fp32, and its errors in bf16 and with its layers rounded to FP8."""
-    model = model_for(bench, name, torch.bfloat16)
+    model = model_for(bench, name, torch.float32)
     inputs = [workload.inputs(SIZES[name], bench.device) for workload in workloads]
+    exact = [unmasked_output(model, given) for given in inputs]
+    with_weights_in(model, torch.bfloat16)
     narrow = [unmasked_output(model, given) for given in inputs]
-    exact = [unmasked_output(with_weights_in(model, torch.float32), given) for given in inputs]
-    for layer in with_weights_in(model, torch.bfloat16).modules():
+    for layer in model.modules():
         if isinstance(layer, torch.nn.Linear):
             layer.weight.copy_(_in_fp8(layer.weight))
             layer.register_forward_pre_hook(lambda _, x: _in_fp8(x[0]))
@@ -71,16 +69,17 @@ def fp8_reference(bench: Bench, name: str, workloads: Sequence[Workload]) -> Non
     torch.save(answers, bench.folder / f"{name} fp8.pt")
 
 
-def build_for_fp8(bench: Bench, name: str, workloads: Sequence[Workload], kind: str) -> None:
+def build_for_fp8(
+    bench: Bench, name: str, workloads: Sequence[Workload], kind: str, stored: str
+) -> None:
     """Every layer is forced, as a build that times them would need the GPU to itself."""
-    bench.need(f"{name} export for fp8")
     options: dict[str, Any] = {"backend": "torch", "no_check": True, **_limits(workloads)}
     if kind != BF16:
         options |= {"quantization": "fp8", "quantized_layers": "all"}
     if kind == FIXED:
         length = min(_SAMPLES.length, options["max_seq_len"])
         options["samples"] = Workload(_SAMPLES.batch, length).inputs(SIZES[name])
-    source, target = bench.folder / f"{name} fp8.onnx", bench.folder / f"{name} {kind}.engine"
+    source, target = stock_file(bench, name, stored), bench.folder / f"{name} {kind}.engine"
     engine_builder.build_engine(source, target, precision="bf16", **options)
 
 
@@ -241,12 +240,12 @@ def cosines(bench: Bench, name: str | None, kinds: Sequence[str], on_gpu: bool) 
         )
 
 
-def _fp8_jobs(name: str, workloads: Sequence[Workload]) -> list[Job]:
+def _fp8_jobs(name: str, workloads: Sequence[Workload], stored: str = "fp32") -> list[Job]:
     return [
-        Job(f"{name} export for fp8", export_for_fp8, (name,)),
+        Job(f"{name} export {stored}", export_stock, (name, stored)),
         Job(f"{name} reference for fp8", fp8_reference, (name, workloads)),
         *(
-            Job(f"{name} {kind} build", build_for_fp8, (name, workloads, kind))
+            Job(f"{name} {kind} build", build_for_fp8, (name, workloads, kind, stored))
             for kind in (FIXED, BY_TOKEN, BF16)
         ),
         *(Job(f"{name} {kind}", run_fp8, (name, workloads, kind)) for kind in (BY_TOKEN, FIXED)),
@@ -260,7 +259,9 @@ def quantized_parts(tiny: bool) -> dict[str, list[Job]]:
     minilm, both = None if tiny else _MINILM, (BY_TOKEN, FIXED)
     others = [] if tiny else ["sentence-transformers/all-mpnet-base-v2", "google/flan-t5-base"]
     return {
-        "fp8-xxl": _fp8_jobs("t5-tiny" if tiny else "t5-xxl", workloads[:1]),
+        "fp8-xxl": _fp8_jobs(names[0], workloads)
+        if tiny
+        else _fp8_jobs("t5-xxl", workloads[:1], "bf16"),
         "fp8": [job for name in names for job in _fp8_jobs(name, workloads)],
         "fp8-cosines": [Job("cosines on a GPU", cosines, (minilm, both[: 2 - tiny], True))],
         "int8": [Job("int8", int8, (True, workloads, 1) if tiny else (False, on_cpu, 15))],

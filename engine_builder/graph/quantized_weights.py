@@ -101,7 +101,10 @@ def weight_halves(editor: Editor, weight: Tensor, axis: int) -> list[Tensor]:
 
 def fp8_scales(peaks: torch.Tensor) -> torch.Tensor:
     """The least powers of two at which these magnitudes fit."""
-    return (peaks.float() / LARGEST_FP8).clamp(min=LEAST_SCALE).log2().ceil().exp2()
+    least = (peaks.float() / LARGEST_FP8).clamp(min=LEAST_SCALE)
+    # Any bit of the fraction carries into the exponent.
+    raised = ((least.view(torch.int32) + 0x7FFFFF) & 0x7F800000).view(torch.float32)
+    return torch.where(least.isfinite(), raised, least)
 
 
 def fp8_rows(x: torch.Tensor, scale: float | None = None) -> tuple[torch.Tensor, torch.Tensor]:

@@ -92,9 +92,9 @@ def _only(names):
     """Leaves a layer these matmuls, and the last resort."""
     makers = fp8_matmuls.matmul_makers
 
-    def some(plan, target):
+    def some(target):
         kept = (*names, fp8_matmuls.WIDENED)
-        return {name: make for name, make in makers(plan, target).items() if name in kept}
+        return {name: make for name, make in makers(target).items() if name in kept}
 
     return patch.object(fp8_matmuls, "matmul_makers", some)
 

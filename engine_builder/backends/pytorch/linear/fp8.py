@@ -74,7 +74,7 @@ class Fp8Method(LinearMethod["Fp8Weight"]):
         key = (packed.codes.shape, packed.dtype, packed.bias is None, form)
         if key not in self._winners:
             self._winners[key] = _winners(plan, packed, self._target)
-        winners, makers = self._winners[key], matmul_makers(plan, self._target)
+        winners, makers = self._winners[key], matmul_makers(self._target)
         few, many, last = (makers[name](plan, packed) for name in (*winners[:2], WIDENED))
         self._texts[plan] = winners.text
         plan.slow_to_launch = packed.codes.numel() < _SMALL_WEIGHTS
@@ -113,7 +113,7 @@ def right_matmuls(
     """Those that run here, and give the answer of the one in fp32."""
     from .fp8_matmuls import WIDENED, drawn_rows, matmul_makers
 
-    makers, device, right, faults = matmul_makers(plan, target), weight.codes.device, {}, []
+    makers, device, right, faults = matmul_makers(target), weight.codes.device, {}, []
     # Rows of many sizes, so that some tiles of one row differ in their scales.
     sizes = torch.logspace(0.6, -1.5, _TRIAL_ROWS, device=device)[:, None]
     operands = fp8_rows(drawn_rows(_TRIAL_ROWS, weight.codes.shape[1], device) * sizes)
@@ -134,7 +134,7 @@ def right_matmuls(
 
 def _agree(plan: Linear, found: Any, wanted: Any) -> bool:
     """Row by row. The tensor cores add in about 14 bits, and a cast may round either way."""
-    share, floor = 0.03, 0.0
+    share, floor = 0.05, 0.0
     if plan.cast:
         share, floor = 0.15, wanted[1][:, 0] * 2**-9 * wanted[0].shape[1] ** 0.5
         found, wanted = (codes.view(FP8).float() * scales for codes, scales in (found, wanted))

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from .....plugins.compat import FP_FUSION
+from .....plugins.compat import FP_FUSION, fp8_matmul
 from .....plugins.launcher import cdiv
 from ....errors import first_line
 from ....graph.conversions import TORCH_FROM_NUMPY
@@ -67,9 +67,8 @@ class Fp8Weight:
 
 
 def _library(weight: Fp8Weight, x: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-    columns = weight.scales.view(1, -1)
-    operands = (x.view(FP8), weight.codes.T, scales, columns, weight.bias)
-    return torch._scaled_mm(*operands, out_dtype=weight.dtype, use_fast_accum=True)
+    both = (scales, weight.scales.view(1, -1))
+    return fp8_matmul(x.view(FP8), weight.codes.T, both, weight.bias, weight.dtype)
 
 
 def _widened(weight: Fp8Weight, x: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
@@ -179,7 +178,7 @@ def _tiled(tiling: Tiling, plan: Linear, weight: Fp8Weight) -> Fp8Matmul:
                 **FP_FUSION,
             )
             if by_tile:
-                sizes = (width, tile, 1 << (across - 1).bit_length())
+                sizes: Any = (width, tile, 1 << (across - 1).bit_length())
                 grid = (cdiv(rows, BLOCK_ROWS.value),)
                 unify_scales_kernel[grid](out, out_scales, tile_scales, rows, *sizes, **FP_FUSION)
         return (out.view(torch.uint8), out_scales) if cast else out
@@ -187,12 +186,9 @@ def _tiled(tiling: Tiling, plan: Linear, weight: Fp8Weight) -> Fp8Matmul:
     return matmul
 
 
-def matmul_makers(
-    plan: Linear, target: Target | None
-) -> dict[str, Callable[[Linear, Fp8Weight], Fp8Matmul]]:
+def matmul_makers(target: Target | None) -> dict[str, Callable[[Linear, Fp8Weight], Fp8Matmul]]:
     """By their names in the report. The last needs nothing of the GPU."""
-    # Only a narrow result leaves shared memory for two programs.
-    tilings = _TILINGS[: 2 if plan.epilogue else 1] if target == "hopper" else ()
+    tilings = _TILINGS if target == "hopper" else ()
     tiled = {f"tiles of {_BLOCK_M} x {t.block_n}": partial(_tiled, t) for t in tilings}
     library, widened = partial(_then_epilogue, _library), partial(_then_epilogue, _widened)
     return tiled | {LIBRARY: library, WIDENED: widened}
@@ -214,7 +210,7 @@ def speed_over_dense(
     x, matrix = (drawn_rows(count, depth, device).to(dtype) for count in (rows, width))
     operands, weight = fp8_rows(x), Fp8Weight(*fp8_rows(matrix), None, dtype)
     with on_device(device):
-        for name, make in matmul_makers(plan, target_of(device)).items():
+        for name, make in list(matmul_makers(target_of(device)).items())[:-1]:
             try:
                 times.append(warm_us(make(plan, weight), *operands))
             # Triton's errors share no class.

@@ -35,7 +35,7 @@ def assert_as_accurate(results):
     ("name", "scale", "target", "matmuls"),
     [
         ("gelu", None, "hopper", [WIDE]),
-        ("gate", None, "hopper", [NARROW, LIBRARY]),
+        ("gate", None, "hopper", [NARROW]),
         ("halves", 0.125, "hopper", [WIDE]),
         ("gate", 0.125, "hopper", [LIBRARY]),
         ("gate", None, "triton", [LIBRARY]),
@@ -63,9 +63,10 @@ def test_a_matmul_that_fails_falls_to_the_next(interpreter, fault, matmuls, used
 
 def test_kernels_compile_for_hopper_once_and_two_narrow_programs_fit(compiler):
     kernels, recompiled = compiler.call(compile_block, "gelu", None, (768, 768), 90)
-    shared = {warps: size for name, warps, size in kernels if name == "fp8_matmul_kernel"}
+    shared = [size for name, _, size in kernels if name == "fp8_matmul_kernel"]
     # A multiprocessor has 228 KiB, and keeps 1 KiB for each program.
-    assert shared[8] <= 227 * 1024 and shared[4] <= 113 * 1024 and not recompiled
+    assert len(shared) == 4 and max(shared) <= 227 * 1024 and min(shared) <= 113 * 1024
+    assert not recompiled
 
 
 @pytest.mark.gpu
@@ -80,9 +81,9 @@ def test_kernels_compile_for_hopper_once_and_two_narrow_programs_fit(compiler):
     ],
 )
 def test_kernels_on_a_gpu(name, kind, scale, sizes, matmul):
-    # The narrow tiles serve only an epilogue.
-    matmuls = [matmul, *[WIDE] * (matmul == NARROW)]
-    _, notes, results = run_block("cuda", name, kind, scale, sizes, "hopper", matmuls, (0, 1, 2301))
+    _, notes, results = run_block(
+        "cuda", name, kind, scale, sizes, "hopper", [matmul], (0, 1, 2301)
+    )
     assert_as_accurate(results)
     assert matmul in notes[0] and WIDENED not in "".join(notes), notes
 
