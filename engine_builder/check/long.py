@@ -62,10 +62,12 @@ def stored_long_case(
 
 def long_allowances(errors: Mapping[str, OutputError]) -> dict[str, OutputError]:
     """PyTorch's own error at this length would be no measure: in bf16 it rounds the positions."""
-    return {
-        name: replace(error, allowed=min(CEILING, max(2 * error.allowed, FP32_CEILING)))
-        for name, error in errors.items()
-    }
+
+    def doubled(allowed: float) -> float:
+        # A quantized model's may be past the ceiling already.
+        return max(allowed, min(CEILING, 2 * allowed), FP32_CEILING)
+
+    return {name: replace(error, allowed=doubled(error.allowed)) for name, error in errors.items()}
 
 
 def _sequence_dims(layout: BatchLayout) -> list[str]:

@@ -39,6 +39,9 @@ _OVERFLOWED = 0.05
 # An engine's own small errors tip some of a quantized model's roundings the other way, and those
 # tip more. A few layers on, it is about as far from the reference as rounding moves that.
 _DRIFTS = 2
+# On drawn tokens FP8 leaves all-mpnet-base-v2 0.28 from its reference, though text moves by 0.07.
+# Unrelated outputs are 1.4 apart.
+QUANTIZED_CEILING = 0.75
 # A coin may fall the same way twice.
 _RERUNS = 4
 
@@ -151,7 +154,8 @@ def allowed_errors(
 
 def with_drift(error: OutputError, drift: float, least: float = 0.0) -> OutputError:
     """The allowance for a model whose quantization moves this output by `drift`."""
-    return replace(error, allowed=min(error.allowed + max(_DRIFTS * drift, least), CEILING))
+    allowed = error.allowed + max(_DRIFTS * drift, least)
+    return replace(error, allowed=min(allowed, QUANTIZED_CEILING))
 
 
 def _own_errors(

@@ -15,6 +15,7 @@ from ..format.config import EngineConfig
 from ..format.markers import IDS, MASK, TYPES
 from ..format.tasks import TASKS
 from ..load import load_engine
+from .reference import CEILING
 
 if TYPE_CHECKING:
     from ..sources.text.model import TextModel
@@ -59,11 +60,12 @@ def check_text(model: "TextModel", folder: Path, config: EngineConfig, answers: 
     # A logit may be near 0, where a relative error means nothing.
     scale = max(float(np.linalg.norm(expected)), 1e-30 if "embed" in text.task else 1)
     error = float(np.linalg.norm(found - expected)) / scale
-    allowed = max(_FP32_ERROR, 3 * config.check.errors[task.output].allowed)
+    allowed = max(_FP32_ERROR, 3 * min(config.check.errors[task.output].allowed, CEILING))
     if not error <= allowed:
+        wider = "--precision fp32" if config.quantization == "none" else "--quantization none"
         raise CheckError(
             f"the engine differs from {model.library} on {name!r} by {error:.1e} but may "
-            f"differ by {allowed:.1e}; try --precision fp32, or export the model to ONNX yourself"
+            f"differ by {allowed:.1e}; try {wider}, or export the model to ONNX yourself"
         )
     return f"text check: {error:.1e} from {model.library} (allowed {allowed:.1e})"
 
