@@ -175,7 +175,8 @@ class TermReader:
             return Trial(dense, sizes, np.arange(size_of(length, sizes)))
 
         trials = [trial(3, 1), trial(3, 13), trial(1, size)]
-        if size >= longest:
+        # With no nodes, nothing is added at any length.
+        if size >= longest or not cone:
             return trials
         largest = self._sizes({batch: self._range(batch)[1], length: longest})
         if sparse := sparse_probe(self._graph, cone, zeroed, masks, dims, largest, least):

@@ -80,6 +80,17 @@ def test_attention_with_no_mask_fuses(causal, tmp_path):
     assert "the model has no mask" in notes
 
 
+def test_scores_that_go_straight_to_the_softmax_fuse_at_any_length(tmp_path):
+    class Unscaled(Toy):
+        def encode(self, hidden, mask):
+            q, k, v = self.operands(0, hidden)
+            return ((q @ k.transpose(2, 3)).softmax(-1) @ v).transpose(1, 2).flatten(2)
+
+    assert "fused 1 of 1 (no bias, no mask)" in checked_notes(
+        Unscaled(), tmp_path, max_seq_len=5000
+    )
+
+
 def first_key_always(model, scores, mask):
     return hide(scores, (keys(mask) != 0) | (torch.arange(scores.shape[-1]) == 0))
 
