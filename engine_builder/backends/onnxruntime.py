@@ -20,6 +20,7 @@ from ..graph.walk import contents, describe, names, unique
 from .attention_loop import with_attention_loops
 from .base import Backend
 from .control_step import control_step
+from .onnxruntime_int8 import with_integer_matmuls
 from .plugin_step import plugin_step
 from .program import Program, Step
 from .segments import describe_segments, segments_from_graph
@@ -76,6 +77,7 @@ def kind_of(node: Node) -> str:
 
 def program_from_graph(graph: Graph, reference: bool = False) -> Program:
     """As a `reference` nothing is optimised, and plugins run as their plain PyTorch."""
+    graph = with_integer_matmuls(graph)
     steps, optimise = [], not reference
     segments = segments_from_graph(graph, kind_of)
     alone = optimise and len(segments) == 1

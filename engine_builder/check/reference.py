@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -36,6 +37,12 @@ CEILING = 0.25
 FP32_CEILING = 1e-3
 # In fp16, an error this large comes from overflow, not rounding.
 _OVERFLOWED = 0.05
+# An engine's own small errors tip some of a quantized model's roundings the other way, and those
+# tip more. A few layers on, it is about as far from the reference as rounding moves that.
+_DRIFTS = 2
+# On drawn tokens FP8 leaves all-mpnet-base-v2 0.28 from its reference, though text moves by 0.07.
+# Unrelated outputs are 1.4 apart.
+QUANTIZED_CEILING = 0.75
 # A coin may fall the same way twice.
 _RERUNS = 4
 
@@ -144,6 +151,12 @@ def allowed_errors(
         shown = own[name] if math.isfinite(own[name]) else None
         errors[name] = OutputError(None, shown, max(floor, allowed))
     return errors
+
+
+def with_drift(error: OutputError, drift: float, least: float = 0.0) -> OutputError:
+    """The allowance for a model whose quantization moves this output by `drift`."""
+    allowed = error.allowed + max(_DRIFTS * drift, least)
+    return replace(error, allowed=min(allowed, QUANTIZED_CEILING))
 
 
 def _own_errors(
