@@ -14,13 +14,16 @@ from .conversions import converted, numpy_from_onnx, onnx_from_numpy
 from .ir import Graph, Node, Tensor, gs
 from .walk import ancestors, is_constant, present
 
+_PAST_NAMES = "past_names"
+
 
 class Editor:
     """Adds nodes under fresh names, with types and shapes. Call `tidy` on the graph afterwards."""
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self._taken = {tensor.name for tensor in graph.inputs}
+        self._taken: set[str] = vars(graph).get(_PAST_NAMES, set())
+        self._taken.update(tensor.name for tensor in graph.inputs)
         for node in graph.nodes:
             self._taken.update(item.name for item in (node, *node.inputs, *node.outputs))
         self._counter = itertools.count()
@@ -35,6 +38,7 @@ class Editor:
     def fresh(self, stem: str) -> str:
         while (name := f"{stem}_{next(self._counter)}") in self._taken:
             pass
+        self._taken.add(name)
         return name
 
     def constant(self, values: Any, dtype: np.dtype | None = None) -> Tensor:
@@ -127,6 +131,11 @@ class Editor:
         first, rest = (dim.base, dim / dim.base) if dim.is_Pow else dim.as_two_terms()
         op = "Add" if dim.is_Add else "Mul"
         return self.add(op, [self.sizes([first]), self.sizes([rest])], INT64, [1])
+
+
+def never_reuse_names(graph: Graph) -> None:
+    """From now on its editors also avoid the names that have left the graph."""
+    vars(graph)[_PAST_NAMES] = {item.name for n in graph.nodes for item in (*n.inputs, *n.outputs)}
 
 
 def set_input(node: Node, index: int, tensor: Tensor) -> None:

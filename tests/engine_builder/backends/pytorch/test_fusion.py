@@ -14,10 +14,12 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from support.graphs.fusion_cases import CASES, TYPES, drawn, graph_from_case
+from support.graphs.fusion_cases import CASES, TYPES, Case, drawn, graph_from_case
 from support.kernels.offline_compile import compile_only
 
+from serrate.engine_builder.analysis.host_tensors import host_tensors
 from serrate.engine_builder.backends.pytorch.backend import program_for_target
+from serrate.engine_builder.backends.pytorch.fusion.fuse import fuse_graph
 from serrate.engine_builder.backends.pytorch.fusion.nodes import target_of
 from serrate.engine_builder.exact_arithmetic import exact_arithmetic
 from serrate.engine_builder.graph.conversions import array_from_tensor, tensor_from_array
@@ -142,6 +144,32 @@ def test_source_holds_no_name_or_scalar_of_the_model():
     program_for_target(graph, torch.device("cpu"), "triton")
     source = "".join("".join(v[2]) for file, v in linecache.cache.items() if "<rows" in file)
     assert "row_sum" in source and "marker" not in source and "0.001" not in source
+
+
+def test_a_new_constant_never_takes_the_name_of_a_matmuls_bias():
+    """Constants reach the device by name, and a build names its own as fusion does."""
+    rotary = CASES["norm and rotary by head"]
+    inputs = f"{rotary.inputs}, T[n, 16] z, T[16, 16] w2, T[16] wb"
+    body = f"{rotary.body} p = Gemm(z, w2, wb)  s = Add(p, z)  y2 = LayerNormalization(s, wg)"
+    for number in range(8):
+        graph = graph_from_case(Case(inputs, body, outputs=3), "float")
+        bias = graph.tensors()["wb"]
+        bias.name = f"constant_{number}"
+        fuse_graph(graph, host_tensors(graph), "triton")
+        named = [t for node in graph.nodes for t in node.inputs if t.name == bias.name]
+        assert named and all(tensor is bias for tensor in named)
+
+
+def test_a_new_value_never_takes_the_name_of_a_dropped_shape():
+    """It would be computed on the host."""
+    case = Case(
+        "T[n, 8, 3, 3] x, T[8, 8, 3, 3] w", "s = Shape(x) a = Reshape(x, s) y0 = Conv(a, w)"
+    )
+    for number in range(8):
+        graph = graph_from_case(case, "float16")
+        graph.tensors()["s"].name = f"value_{number}"
+        fuse_graph(graph, host := host_tensors(graph), "triton")
+        assert host and host.isdisjoint(graph.tensors())
 
 
 if __name__ == "__main__":
