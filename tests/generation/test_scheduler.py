@@ -92,6 +92,17 @@ def test_a_greedy_request_does_not_inherit_its_lanes_parameters(folder_of):
             assert tokens_of(results)[0] == expected
 
 
+def test_a_greedy_request_does_not_inherit_the_least_length_of_a_greedy_one(folder_of):
+    (long, short), model = prompts_of(30, 2), decoder_model("qwen3")
+    first = expected_tokens(model, short, 1, 8)[0]
+    greedy, held_open = search(1, 8, stop_token_ids=[first]), search(1, 8, min_tokens=8)
+    with load_engine(folder_of("qwen3"), "cpu") as engine:
+        # Each takes the lane that the one before it left.
+        engine.generate(long, held_open)
+        engine.generate(long, greedy)
+        assert tokens_of(engine.generate([short] * 2, [greedy, held_open]))[0] == [first]
+
+
 def test_a_long_prompt_does_not_stall_the_others(folder_of):
     with load_engine(folder_of("qwen3"), "cpu") as engine:
         scheduler, (short, long), heard = by_hand(engine, prompts_of(2, 40))

@@ -97,20 +97,20 @@ class Sampler:
         table, slots, restored = [], [], []
         for search, its_slots in requests:
             variant = self.variant(search)
-            if variant != PLAIN or self._trie:
-                self._changed_slots.update(its_slots)
-            elif self._changed_slots.isdisjoint(its_slots):
+            if variant == PLAIN and not self._trie:
+                restored += self._changed_slots.intersection(its_slots)
                 continue
-            else:
-                restored += its_slots
+            self._changed_slots.update(its_slots)
             ends = [*search.params.end_tokens, *self._no_end_tokens][: len(self._no_end_tokens)]
             table += [[*self._row(search, index), *ends] for index in search.running]
             slots += its_slots
             if variant.history:
                 history = np.tile(np.array(search.prompt, np.int32), (len(its_slots), 1))
                 self._write(self._history[:, : history.shape[1]], its_slots, history)
-        if slots:
-            self._write(self._table, slots, np.array(table, np.float64))
+        # Later greedy requests share such a row, so it holds no length or end token of this one.
+        table += [[*GREEDY, *self._no_end_tokens]] * len(restored)
+        if table:
+            self._write(self._table, slots + restored, np.array(table, np.float64))
         self._changed_slots.difference_update(restored)
 
     def step(
