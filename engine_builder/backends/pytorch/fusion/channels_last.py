@@ -17,7 +17,7 @@ from ....graph.walk import ELEMENTWISE, is_constant, names, present, variables
 from .nodes import substitute
 
 _TO_LAST, _TO_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
-_KEEP_LAYOUT = ("AveragePool", "BatchNormalization", "Concat", "MaxPool", "Pad", "Resize")
+_KEEP_LAYOUT = ("AveragePool", "BatchNormalization", "Concat", "MaxPool", "Pad")
 
 
 def put_channels_last(graph: Graph, host: Container[str]) -> None:
