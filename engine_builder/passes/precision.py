@@ -1,7 +1,7 @@
 """Lowers an fp32 graph to fp16 or bf16. Inputs and outputs keep their types.
 
 Matmuls, attention and embedding tables go narrow. Other arithmetic (norms, activations, softmax,
-pooling) stays in fp32, which is free once a backend fuses it. The residual stream is narrow in
+averages) stays in fp32, which is free once a backend fuses it. The residual stream is narrow in
 bf16 and fp32 in fp16, whose range T5 exceeds. For the same reason an fp16 matmul whose input or
 result comes near that range is scaled down by a power of two and back up in fp32. One that
 is far past it, as a product of two long bags' sums is, stays in fp32.
