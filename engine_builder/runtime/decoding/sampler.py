@@ -57,7 +57,8 @@ class Sampler:
         words += [[token] for token in defaults.suppress_tokens]
         self._bad_words = BadWords(words, device) if words and not catalog else None
         self._no_end_tokens = [-1] * (len(ends) + MAX_STOPS)
-        greedy = torch.tensor([*GREEDY, *self._no_end_tokens], dtype=torch.float64, device=device)
+        self._greedy = [*GREEDY, *self._no_end_tokens]
+        greedy = torch.tensor(self._greedy, dtype=torch.float64, device=device)
         self._table = greedy.repeat(slots + 1, 1)
         # The other slots hold a greedy row already, so a greedy request need not write one.
         self._changed_slots: set[int] = set()
@@ -108,7 +109,7 @@ class Sampler:
                 history = np.tile(np.array(search.prompt, np.int32), (len(its_slots), 1))
                 self._write(self._history[:, : history.shape[1]], its_slots, history)
         # Later greedy requests share such a row, so it holds no length or end token of this one.
-        table += [[*GREEDY, *self._no_end_tokens]] * len(restored)
+        table += [self._greedy] * len(restored)
         if table:
             self._write(self._table, slots + restored, np.array(table, np.float64))
         self._changed_slots.difference_update(restored)
