@@ -270,7 +270,7 @@ def _can_overlap() -> bool:
     return triton_architecture() == 90 and not triton_interprets()
 
 
-def _tunings(call: PagedCall) -> tuple[Tuning, Tuning]:
+def _tunings(call: PagedCall) -> tuple[Tuning, ...]:
     """For prompts, and for steps. All fit 99 KiB of shared memory."""
     d = call.q.shape[2]
     widest = padded(max(d, call.pages.shape[3] - d))
