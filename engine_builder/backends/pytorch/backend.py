@@ -27,7 +27,7 @@ from .fusion.fuse import fuse_graph
 from .fusion.nodes import Attention, Linear, Plan, Target, plan_of, target_of
 from .fusion.row_kernels import may_be_column_major, with_column_major
 from .linear.steps import LinearSteps
-from .operators import arithmetic, matmul_conv, movement  # noqa: F401 (they fill the table)
+from .operators import arithmetic, matmul_conv, movement, resize  # noqa: F401 (they fill the table)
 from .operators.table import OPERATORS, function_from_node, given_inputs
 from .weights import Weights
 

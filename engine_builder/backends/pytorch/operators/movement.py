@@ -236,3 +236,10 @@ def _one_hot(indices: Tensor, depth: Any, values: Tensor, axis: int = -1) -> Ten
     classes = torch.arange(count, device=indices.device)
     hot = (indices == classes) | (indices == classes - count)
     return torch.where(hot, values[1], values[0]).movedim(-1, axis)
+
+
+@operator("DepthToSpace", choices={"mode": ["DCR", "CRD"]})
+def _depth_to_space(x: Tensor, blocksize: int, mode: str = "DCR") -> Tensor:
+    if mode == "DCR":
+        x = x.unflatten(1, (blocksize**2, x.shape[1] // blocksize**2)).transpose(1, 2).flatten(1, 2)
+    return torch.pixel_shuffle(x, blocksize)

@@ -159,3 +159,25 @@ def test_a_large_running_sum_by_the_lane_op(kind, form):
     # Whole numbers, so that the order of the additions changes nothing.
     x = torch.randint(-9, 10, (2**16, 77), generator=torch.Generator().manual_seed(0))
     agrees_with_onnxruntime(graph, "cuda", x.float() if kind == "float" else x)
+
+
+@on_each_device
+@pytest.mark.parametrize(
+    ("mode", "coordinates", "target"),
+    [
+        ("nearest", "asymmetric", "float[4] to = {1, 1, 41, 0.7}"),
+        ("nearest", "asymmetric", "int64[4] to = {2, 3, 13, 3}"),
+        ("linear", "half_pixel", "float[4] to = {1, 1, 1.1, 0.6}"),
+        ("linear", "half_pixel", "int64[4] to = {2, 3, 1, 20}"),
+        ("linear", "pytorch_half_pixel", "int64[4] to = {2, 3, 1, 20}"),
+        ("linear", "align_corners", "float[4] to = {1, 1, 2, 3}"),
+        ("linear", "align_corners", "int64[4] to = {2, 3, 1, 11}"),
+        ("linear", "asymmetric", "float[4] to = {1, 1, 2.5, 1}"),
+    ],
+)
+def test_a_resize_stays_on_the_device(mode, coordinates, target, device):
+    how = f'mode = "{mode}", coordinate_transformation_mode = "{coordinates}"'
+    text = f"""(float[n, 3, 5, 7] x) => (float[a, b, c, d] y) <{target}> {{
+        y = Resize<{how}, nearest_mode = "floor">(x, , {", " * ("int64" in target)}to) }}"""
+    x = torch.randn(2, 3, 5, 7, generator=torch.Generator().manual_seed(0))
+    assert agrees_with_onnxruntime(parsed(text), device, x).uncapturable is None
