@@ -15,6 +15,10 @@ from .spells import median_valid_run
 
 _QUANTILES = {"p20_us": 0.2, "median_us": 0.5, "p80_us": 0.8}
 _LEAST_CALLS = 3
+# ONNX Runtime's threads spin for a while after a run, which would slow the next contender.
+_REST_SECONDS = 0.1
+# A short run is repeated for this long in each turn.
+_TURN_SECONDS = 0.1
 
 
 def seconds_of(function: Callable[[], Any]) -> float:
@@ -43,6 +47,16 @@ def timed(function: Callable[[], Any], device: str, runs: int = 3) -> Row:
         return quantiles([value / 1e3 for value in times])
 
     return median_valid_run(run, runs)
+
+
+def cpu_turn(run: Callable[[], Any]) -> list[tuple[float, float]]:
+    """The seconds of each run in a contender's turn, on the clock and of the process's threads."""
+    time.sleep(_REST_SECONDS)
+    taken, end = [], time.perf_counter() + _TURN_SECONDS
+    while not taken or time.perf_counter() < end:
+        start = time.process_time()
+        taken.append((seconds_of(run), time.process_time() - start))
+    return taken
 
 
 def in_turns(takes: Mapping[Any, Callable[[], Row]], rounds: int, by: str) -> dict[Any, Row]:

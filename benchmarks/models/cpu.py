@@ -1,6 +1,5 @@
 """Real encoders on the CPU, against ONNX Runtime on the stock file."""
 
-import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -11,14 +10,9 @@ import torch
 from serrate import engine_builder  # pyright: ignore[reportMissingImports]
 
 from ..harness.job import Bench
-from ..harness.measure import agreement, quantiles, relative_error
+from ..harness.measure import agreement, cpu_turn, quantiles, relative_error
 from .encoders import OUTPUT, SIZES, Encoder, Workload, export, seeded_model
 from .reference import unmasked_output
-
-# ONNX Runtime's threads spin for a while after a run, which would slow the next contender.
-_REST_SECONDS = 0.1
-# A short run is repeated for this long in each turn.
-_TURN_SECONDS = 0.1
 
 
 def _model(name: str, pretrained: str | None) -> Encoder:
@@ -45,16 +39,6 @@ def _contenders(bench: Bench, model: Encoder) -> dict[str, Callable[[dict[str, A
     return contenders
 
 
-def _turn(run: Callable[[], object]) -> list[float]:
-    time.sleep(_REST_SECONDS)
-    seconds: list[float] = []
-    while sum(seconds) < _TURN_SECONDS:
-        start = time.perf_counter()
-        run()
-        seconds.append(time.perf_counter() - start)
-    return seconds
-
-
 def cpu(
     bench: Bench, name: str, pretrained: str | None, workloads: Sequence[Workload], runs: int
 ) -> None:
@@ -72,7 +56,7 @@ def cpu(
             # The contenders take turns, so that other load on the machine affects them equally.
             for _ in range(runs):
                 for key, run in contenders.items():
-                    seconds[key] += _turn(partial(run, inputs))
+                    seconds[key] += [clock for clock, _ in cpu_turn(partial(run, inputs))]
             for key, result in results.items():
                 bench.record(
                     workload=workload.name,

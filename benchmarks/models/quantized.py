@@ -1,8 +1,7 @@
 """FP8 against bf16 on a GPU, INT8 against ONNX Runtime's, and what both do to real embeddings."""
 
 import os
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ import torch
 from serrate import engine_builder  # pyright: ignore[reportMissingImports]
 
 from ..harness.job import Bench, Job
-from ..harness.measure import agreement, in_turns, quantiles, relative_error, timed
+from ..harness.measure import agreement, cpu_turn, in_turns, quantiles, relative_error, timed
 from ..server.sentences import MINILM_VARIABLE
 from .encoders import OUTPUT, SIZES, Workload, export, with_weights_in
 from .engines import export_stock, stock_file
@@ -27,8 +26,6 @@ PEERS = ("onnxruntime, published int8 file", "onnxruntime, quantize_dynamic")
 _MINILM, _MINILM_ONNX = "sentence-transformers/all-MiniLM-L6-v2", "Xenova/all-MiniLM-L6-v2"
 _FP8, _LARGEST = torch.float8_e4m3fn, 448
 _SAMPLES, _ROUNDS = Workload(2, 64), 3
-# ONNX Runtime's threads spin for a while after a run. A short run is repeated for a whole turn.
-_REST_SECONDS, _TURN_SECONDS = 0.1, 0.1
 _TEXTS, _TEXTS_A_RUN, _LONGEST = 300, 20, 256
 
 
@@ -124,17 +121,6 @@ def _int8_files(bench: Bench, tiny: bool) -> tuple[Path, dict[str, Path]]:
     return stock, files
 
 
-def _turn(run: Callable[[], Any]) -> list[tuple[float, float]]:
-    """The seconds of each run, on the clock and of the process's threads."""
-    time.sleep(_REST_SECONDS)
-    taken, end = [], time.perf_counter() + _TURN_SECONDS
-    while not taken or time.perf_counter() < end:
-        start = time.perf_counter(), time.process_time()
-        run()
-        taken.append((time.perf_counter() - start[0], time.process_time() - start[1]))
-    return taken
-
-
 def int8(bench: Bench, tiny: bool, workloads: Sequence[Workload], turns: int) -> None:
     stock, files = _int8_files(bench, tiny)
     exact, runs, layers = onnxruntime.InferenceSession(stock), {}, {}
@@ -160,7 +146,7 @@ def int8(bench: Bench, tiny: bool, workloads: Sequence[Workload], turns: int) ->
             taken: dict[str, list[tuple[float, float]]] = {key: [] for key in runs}
             for _ in range(turns):
                 for key, run in runs.items():
-                    taken[key] += _turn(partial(run, inputs))
+                    taken[key] += cpu_turn(partial(run, inputs))
             for key, result in results.items():
                 seconds, busy = zip(*taken[key], strict=True)
                 row = {"workload": workload.name, "contender": key, "layers": layers.get(key)}

@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 
 FP32, FP16, BF16 = np.dtype(np.float32), np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)
+FP8 = np.dtype(ml_dtypes.float8_e4m3fn)
 INT32, INT64, BOOL = np.dtype(np.int32), np.dtype(np.int64), np.dtype(np.bool_)
 PRECISIONS = {"fp32": FP32, "fp16": FP16, "bf16": BF16}
 NARROW = (FP16, BF16)

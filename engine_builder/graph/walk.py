@@ -40,6 +40,11 @@ def is_constant(tensor: Tensor) -> bool:
     return isinstance(tensor, gs.Constant)
 
 
+def is_constant_row(tensor: Tensor, width: int) -> bool:
+    """Whether it holds one value for each of `width` columns, as a bias does."""
+    return is_constant(tensor) and tensor.shape[-1:] == (width,) and tensor.values.size == width
+
+
 def scalar_of(tensor: Tensor) -> float | None:
     """The value of a constant with one element."""
     return float(tensor.values.item()) if is_constant(tensor) and tensor.values.size == 1 else None

@@ -9,10 +9,9 @@ fused attention never stores those. Call it after `simplify`, which dequantizes 
 from collections.abc import Container
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 
-from ..format.dtypes import FLOATS, FP32
+from ..format.dtypes import FLOATS, FP8, FP32
 from ..graph.conversions import numpy_from_onnx
 from ..graph.edit import Editor, redirect, tidy
 from ..graph.ir import Graph, Node, Tensor
@@ -23,7 +22,6 @@ from ..graph.walk import is_constant, present, producer, scalar_of, variables
 _PAIR = ("QuantizeLinear", "DequantizeLinear")
 _SCALINGS = ("Mul", "Div", "Cast", "Reshape")
 _ADDITIONS = ("Add", "Sub", "Where")
-_FP8 = np.dtype(ml_dtypes.float8_e4m3fn)
 # More than any exporter puts between the matmul and the softmax.
 _MOST_STEPS = 24
 
@@ -94,7 +92,7 @@ def _code_type(quantize: Node) -> np.dtype:
 def _bounds(quantize: Node) -> tuple[float, float] | None:
     """The least and the greatest code, less the zero point. None for an unusual type."""
     dtype, zero = _code_type(quantize), sum(scalar_of(t) or 0 for t in quantize.inputs[2:])
-    if dtype == _FP8 and quantize.attrs.get("saturate", 1) and not zero:
+    if dtype == FP8 and quantize.attrs.get("saturate", 1) and not zero:
         return -LARGEST_FP8, LARGEST_FP8
     return (np.iinfo(dtype).min - zero, np.iinfo(dtype).max - zero) if dtype.kind in "iu" else None
 
@@ -104,7 +102,7 @@ def _spelled(editor: Editor, pair: Node, rounds: bool) -> Tensor:
     x, scale = quantize.inputs[0], float(quantize.inputs[1].values.item())
     codes = applied(editor, "Div", editor.cast(x, FP32), scale)
     codes = applied(editor, "Clip", codes, *_bounds(quantize) or ())
-    if rounds and _code_type(quantize) == _FP8:
+    if rounds and _code_type(quantize) == FP8:
         codes = at_fp8_values(editor, codes)
     elif rounds:
         codes = applied(editor, "Round", codes)

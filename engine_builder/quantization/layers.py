@@ -19,7 +19,7 @@ from ..graph.quantized_weights import (
     depth_axis,
     encoded,
 )
-from ..graph.walk import Declined, is_constant, present
+from ..graph.walk import Declined, is_constant, is_constant_row, present
 from ..passes.precision import INPUT_SCALE
 
 # The reason why layers stay wide -> their names.
@@ -98,17 +98,13 @@ def _require_eligible(node: Node, original: Node | None) -> Node:
     if width % SIZE_MULTIPLE or depth % SIZE_MULTIPLE:
         raise Declined(f"the inputs and outputs must be multiples of {SIZE_MULTIPLE}")
     scaled = any(node.attrs.get(key, 1) != 1 for key in ("alpha", "beta"))
-    if scaled or node.attrs.get("transA") or not all(_is_bias(t, width) for t in bias):
+    if scaled or node.attrs.get("transA") or not all(is_constant_row(t, width) for t in bias):
         raise Declined("the Gemm does more than a matmul and a bias")
     if len(x.shape or ()) < 2 or x.shape[-1] != depth or not node.outputs[0].shape:
         raise Declined("the input is not known to be rows of one width")
     if original is None or original.op != node.op or depth_axis(original) != depth_axis(node):
         raise Declined("a rewrite made the matmul, so the source has none to compare it with")
     return original
-
-
-def _is_bias(tensor: Tensor, width: int) -> bool:
-    return is_constant(tensor) and tensor.shape[-1:] == (width,) and tensor.values.size == width
 
 
 def note_input_scales(layers: Sequence[Layer]) -> None:

@@ -10,7 +10,7 @@ TensorRT takes only constant scales. So those for each token are applied around 
 import ml_dtypes
 import numpy as np
 
-from ...format.dtypes import FP32
+from ...format.dtypes import FP8, FP32
 from ...graph.conversions import contiguous
 from ...graph.edit import Editor, tidy
 from ...graph.ir import Graph, Tensor
@@ -18,7 +18,6 @@ from ...graph.quantized_weights import quantized_matmuls
 from ...graph.rounding import applied, fp8_row_scales
 from ...graph.walk import present
 
-FP8 = np.dtype(ml_dtypes.float8_e4m3fn)
 # The `c` above. Rows then peak near 1, so that their products fit fp16.
 _UNIT = 2.0**-8
 

@@ -16,7 +16,7 @@ from ....graph.ir import Graph, Node, Tensor
 from ....graph.packed_weights import DEPTH_MULTIPLE, WIDTH_MULTIPLE, sparse_layer, unpacked_weight
 from ....graph.plugin_nodes import named_arguments, op_of
 from ....graph.quantized_weights import weight_halves
-from ....graph.walk import SHAPE_READERS, is_constant, present, producer, scalar_of
+from ....graph.walk import SHAPE_READERS, is_constant, is_constant_row, present, producer, scalar_of
 from .formulas import Formula
 from .nodes import Linear, Projection, add_fused, last_reader, plan_of, replace_nodes, substitute
 
@@ -36,7 +36,7 @@ def find_linears(graph: Graph, host: Container[str]) -> None:
         add = last_reader(graph, result)
         if part.bias is None and add is not None and add.op == "Add" and not add.domain:
             bias = _other_input(add, result)
-            if _is_vector(bias, part.width) and add.outputs[0].shape == result.shape:
+            if is_constant_row(bias, part.width) and add.outputs[0].shape == result.shape:
                 part.bias = bias
                 nodes.append(add)
         replace_nodes(graph, nodes, Linear([part]), node.inputs[:1], nodes[-1].outputs)
@@ -54,11 +54,7 @@ def _projection(node: Node) -> Projection | None:
     if node.attrs.get("transA") or {node.attrs.get(key, 1) for key in ("alpha", "beta")} != {1}:
         return None
     part = Projection(weight, bool(node.attrs.get("transB")), bias[0] if bias else None)
-    return part if not bias or _is_vector(bias[0], part.width) else None
-
-
-def _is_vector(tensor: Tensor, width: int) -> bool:
-    return is_constant(tensor) and tensor.shape[-1:] == (width,) and tensor.values.size == width
+    return part if not bias or is_constant_row(bias[0], part.width) else None
 
 
 def _other_input(node: Node, tensor: Tensor) -> Tensor:
