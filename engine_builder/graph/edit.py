@@ -14,18 +14,17 @@ from .conversions import converted, numpy_from_onnx, onnx_from_numpy
 from .ir import Graph, Node, Tensor, gs
 from .walk import ancestors, is_constant, present
 
-_PAST_NAMES = "past_names"
-
 
 class Editor:
-    """Adds nodes under fresh names, with types and shapes. Call `tidy` on the graph afterwards."""
+    """Adds nodes, with types and shapes. Call `tidy` on the graph afterwards.
+
+    A new name is one that the graph has never had, as a caller may still know a tensor that has
+    left it by name.
+    """
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self._taken: set[str] = vars(graph).get(_PAST_NAMES, set())
-        self._taken.update(tensor.name for tensor in graph.inputs)
-        for node in graph.nodes:
-            self._taken.update(item.name for item in (node, *node.inputs, *node.outputs))
+        self._taken = _remember_names(graph)
         self._counter = itertools.count()
         self._made: dict[Any, Tensor] = {}
         self.input_axes = {
@@ -133,9 +132,13 @@ class Editor:
         return self.add(op, [self.sizes([first]), self.sizes([rest])], INT64, [1])
 
 
-def never_reuse_names(graph: Graph) -> None:
-    """From now on its editors also avoid the names that have left the graph."""
-    vars(graph)[_PAST_NAMES] = {item.name for n in graph.nodes for item in (*n.inputs, *n.outputs)}
+def _remember_names(graph: Graph) -> set[str]:
+    """Adds the graph's present names to a set that stays with the graph, and returns that set."""
+    known: set[str] = vars(graph).setdefault("known_names", set())
+    known.update(tensor.name for tensor in graph.inputs)
+    for node in graph.nodes:
+        known.update(item.name for item in (node, *node.inputs, *node.outputs))
+    return known
 
 
 def set_input(node: Node, index: int, tensor: Tensor) -> None:
@@ -153,6 +156,7 @@ def redirect(old: Tensor, new: Tensor, readers: Sequence[Node] | None = None) ->
 
 def tidy(graph: Graph) -> None:
     """Put the nodes in running order and drop those that no output needs."""
+    _remember_names(graph)
     live = ancestors(graph.outputs)
     kept = {id(node) for node in live}
     for node in graph.nodes:

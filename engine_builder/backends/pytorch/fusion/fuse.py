@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Container
 
-from ....graph.edit import never_reuse_names, tidy
+from ....graph.edit import tidy
 from ....graph.ir import Graph, Node
 from ....graph.walk import is_constant, names, producer, used_outside, variables
 from . import linears
@@ -23,8 +23,6 @@ _WORTH_ALONE = ("LayerNormalization", "RMSNormalization", "Gather", "Gelu", "Rel
 
 def fuse_graph(graph: Graph, host: Container[str], target: Target) -> None:
     """Rewrites `graph` in place. Nodes that make the `host` tensors stay as they are."""
-    # Both `host` and a Linear's weights go by names that no node may hold any longer.
-    never_reuse_names(graph)
     _drop_copies(graph, host)
     replace_idioms(graph, host)
     find_attention(graph, host)
