@@ -5,7 +5,6 @@ changed since, is also compared with what can be inferred from the graph's nodes
 """
 
 import math
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -18,7 +17,7 @@ from .batching.template import DOCUMENT, QUERY
 from .errors import EngineError, first_line
 from .format import folder
 from .format.config import EngineConfig, TensorInfo, ValueRule
-from .format.dims import dim_text, is_known, parse_dim, shape_at, size_of, symbols_in
+from .format.dims import dim_text, is_known, parse_dim, shape_at, size_of
 from .format.dtypes import NARROW, PRECISIONS
 from .format.generation import GenerationConfig
 from .format.layout import BatchLayout
@@ -27,7 +26,15 @@ from .format.tasks import TASKS
 from .graph.evaluate import EvaluationError, Probe
 from .graph.ir import Graph, Node, Tensor
 from .graph.plugin_nodes import op_of
-from .graph.walk import RESHAPES, is_constant, names, origin, unique, value_sources
+from .graph.walk import (
+    RESHAPES,
+    input_dims,
+    is_constant,
+    names,
+    origin,
+    value_sources,
+    values_by_type,
+)
 
 # Each check gives its misfits in words. Only the first is read, so a check may rely on all before.
 _Misfits = Iterator[str]
@@ -99,7 +106,7 @@ def _tensors(role: str, infos: Sequence[TensorInfo], tensors: Sequence[Tensor]) 
 
 
 def _limits(config: EngineConfig, graph: Graph) -> _Misfits:
-    limits, dims = config.limits, symbols_in(d for tensor in graph.inputs for d in tensor.shape)
+    limits, dims = config.limits, input_dims(graph)
     if limits.dims.keys() != dims:
         yield f"it limits the dimensions {sorted(limits.dims)} but the graph has {sorted(dims)}"
     for name, span in limits.dims.items():
@@ -193,11 +200,11 @@ def _text(config: EngineConfig) -> _Misfits:
     if not (takes_text and gives):
         yield f"its text task is {text.task!r} but the graph has not that task's inputs and output"
     highs = {name: span.max for name, span in config.limits.dims.items()}
-    longest = min(size_of(parse_dim(shapes[IDS][1]), highs), config.limits.max_num_tokens or 2**63)
+    longest = min(size_of(shapes[IDS][1], highs), config.limits.max_num_tokens or 2**63)
     if not 1 <= text.max_length <= longest:
         yield f"a text may have {text.max_length} tokens but the engine takes 1 to {longest}"
     rules = (rule for rule in config.value_rules if (rule.tensor, rule.kind) == (IDS, "index"))
-    rows = min((size_of(parse_dim(rule.sizes[0]), highs) for rule in rules), default=2**63)
+    rows = min((size_of(rule.sizes[0], highs) for rule in rules), default=2**63)
     if not 0 <= text.pad_id < rows:
         yield f"its pad_id is {text.pad_id} but the ids are from 0 to {rows - 1}"
     for name in {text.default_prompt, *text.unpooled_tokens} - {None, *text.prompts}:
@@ -275,11 +282,7 @@ def _padding_value(config: EngineConfig, graph: Graph) -> _Misfits:
 
 
 def _precision(config: EngineConfig, graph: Graph) -> _Misfits:
-    weights = Counter[np.dtype]()
-    for tensor in unique(t for node in graph.nodes for t in node.inputs if is_constant(t)):
-        weights[tensor.dtype] += tensor.values.size
-    for tensor in graph.inputs:
-        weights[tensor.dtype] += 16
+    weights = values_by_type(graph)
     # A build narrows matmuls only to the precision, unless the source itself mixes types.
     stated = PRECISIONS[config.precision]
     for node in graph.nodes:

@@ -1,6 +1,5 @@
 """`--plan FILE`: one TensorRT plan for the whole model, for a program of the user's own."""
 
-import logging
 import os
 import re
 from collections.abc import Iterator
@@ -24,8 +23,6 @@ from .sources.source import Source
 # "ftrt", "ptrt" or "vtrt", by the flavour and version of TensorRT.
 _PLAN_START = rb"[a-z]trt"
 _PROMISES = {"mask": "hold only 0 and 1", "right_padded": "have its padding on the right"}
-
-logger = logging.getLogger("serrate")
 
 
 @dataclass

@@ -7,11 +7,11 @@ from typing import Literal
 from ...plugins.jagged.table_batched_embedding_bag import TABLE_BATCHED_EMBEDDING_BAG
 from ..errors import BuildError
 from ..format.config import ValueRule
-from ..format.dims import Dim, dim_text, is_known, is_static, symbols_in
+from ..format.dims import Dim, dim_text, is_known, is_static
 from ..format.layout import DIVIDERS, BatchLayout
 from ..graph.ir import Graph, Node, Tensor
-from ..graph.plugin_nodes import named_arguments, op_of, plugin_calls
-from ..graph.walk import describe, is_constant, origin, present, producer, scalar_of
+from ..graph.plugin_nodes import divided_by_offsets, named_arguments, op_of, plugin_calls
+from ..graph.walk import describe, input_dims, is_constant, origin, present, producer, scalar_of
 
 # A computed tensor, its rule, and for counts the offsets that they lie within.
 Watch = tuple[Tensor, ValueRule, Tensor | None]
@@ -113,7 +113,7 @@ def divider_rule(
     graph: Graph, offsets: Tensor, rows: Dim | None, features: int = 1
 ) -> ValueRule | None:
     """The rule for an input that makes these offsets valid, and makes them end at `rows`."""
-    divider, dims = divider_behind(offsets), symbols_in(d for t in graph.inputs for d in t.shape)
+    divider, dims = divider_behind(offsets), input_dims(graph)
     starts, end = closed_starts(origin(offsets)) or (None, None)
     if starts is not None and end == rows and (source := _input_behind(starts)) is not None:
         # The last sequence ends where some input does.
@@ -193,18 +193,16 @@ def _after_a_zero(tensor: Tensor) -> Tensor | None:
 
 def offsets_arguments(graph: Graph) -> Iterator[tuple[Tensor, Dim | None, Node]]:
     """Each offsets argument, with the rows that it divides if the input dimensions tell."""
-    dims = symbols_in(dim for tensor in graph.inputs for dim in tensor.shape)
-    for node, op, arguments in plugin_calls(graph):
-        divided = {name: arguments[values] for name, values in op.offsets.items()}
-        divided |= {name: node.outputs[index] for name, index in op.output_offsets.items()}
-        for name, values in divided.items():
+    dims = input_dims(graph)
+    for node, _, arguments in plugin_calls(graph):
+        for name, values in divided_by_offsets(node).items():
             if arguments[name] is not None:
                 rows = values.shape[0]
                 yield arguments[name], rows if is_known([rows], dims) else None, node
 
 
 def _indices(graph: Graph) -> Iterator[tuple[Tensor, ValueRule, Node]]:
-    dims = symbols_in(dim for tensor in graph.inputs for dim in tensor.shape)
+    dims = input_dims(graph)
     for node, op, arguments in plugin_calls(graph):
         for name, table in op.indices.items():
             if is_known(size := arguments[table].shape[:1], dims):

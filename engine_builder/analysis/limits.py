@@ -18,6 +18,7 @@ from ..options import (
     DEFAULT_TOKENS,
     SHAPE_OPTIONS,
     BuildOptions,
+    flag_of,
     sizes_from_shapes,
 )
 from .value_rules import indexing_input, lookups
@@ -35,7 +36,7 @@ def limits_from_graph(
     roles, rules = layout.roles, layout.rules
     _refuse_idle_flags(graph, roles, options)
     lows, usual, highs = (
-        sizes_from_shapes(layout.shapes, getattr(options, key), "--" + key.replace("_", "-"))
+        sizes_from_shapes(layout.shapes, getattr(options, key), flag_of(key))
         for key in SHAPE_OPTIONS
     )
     if not lows and not highs:
@@ -119,7 +120,7 @@ def _refuse_idle_flags(graph: Graph, roles: Roles, options: BuildOptions) -> Non
         if getattr(options, option) is not None and not wanted & set(roles.values()):
             shapes = ", ".join(f"{tensor.name!r} {tensor.shape}" for tensor in graph.inputs)
             raise BuildError(
-                f"--{option.replace('_', '-')} has no dynamic dimension to limit in {shapes}; "
+                f"{flag_of(option)} has no dynamic dimension to limit in {shapes}; "
                 "leave it out, use --max-shapes, or export the model with dynamic shapes"
             )
 

@@ -31,6 +31,7 @@ from ..graph.walk import (
     is_constant,
     names,
     origin,
+    outputs_of,
     present,
     scalar_of,
 )
@@ -50,7 +51,7 @@ def require_independent_rows(graph: Graph, layout: BatchLayout) -> None:
     host = host_tensors(graph)
     if host & set(names(graph.outputs)):
         raise Declined("an output is computed from the sizes of the inputs")
-    for tensor in _variables(graph):
+    for tensor in (*graph.inputs, *outputs_of(graph.nodes)):
         if not is_known(tensor.shape, layout.dims) or not is_static(tensor.shape[1:]):
             raise Declined(f"{tensor.name!r} has shape {tensor.shape}, not [rows, fixed sizes]")
         if _has_rows(tensor) and not _grows(tensor.shape[0]):
@@ -73,10 +74,6 @@ def require_independent_rows(graph: Graph, layout: BatchLayout) -> None:
             fits = set(from_shapes) <= {_SIZE_INPUTS.get(node.op)} and _keeps_first_rows(node)
         if not fits:
             raise Declined(f"{describe(node)} may depend on the number of rows")
-
-
-def _variables(graph: Graph) -> list[Tensor]:
-    return [*graph.inputs, *(t for node in graph.nodes for t in present(node.outputs))]
 
 
 def _require_only_bags_to_read_features(graph: Graph, layout: BatchLayout) -> None:

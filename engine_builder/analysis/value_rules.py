@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ..format.config import ValueRule
-from ..format.dims import Dim, dim_text, from_values, is_known, symbols_in
+from ..format.dims import Dim, dim_text, from_values, is_known
 from ..format.dtypes import BOOL
 from ..graph.ir import Graph, Node, Tensor
-from ..graph.walk import is_constant, origin, producer, value_sources
+from ..graph.walk import input_dims, is_constant, origin, producer, value_sources
 from .jagged import jagged_input_rules
 
 _ALONG_AXIS = ("Gather", "GatherElements", "ScatterElements")
@@ -16,7 +16,7 @@ _LOOKUPS = (*_ALONG_AXIS, "GatherND", "ScatterND")
 
 def lookups(graph: Graph) -> Iterator[tuple[Node, list[Dim]]]:
     """Each node that indexes its first input with its second, and the sizes of those axes."""
-    dims = symbols_in(dim for tensor in graph.inputs for dim in tensor.shape)
+    dims = input_dims(graph)
     for node in graph.nodes:
         if (sizes := _inferred_sizes(node)) is not None and is_known(sizes, dims):
             yield node, sizes

@@ -17,7 +17,7 @@ from ..graph.conversions import TORCH_FROM_NUMPY, view_of
 from ..graph.edit import redirect
 from ..graph.ir import Graph, Node, Tensor, gs
 from ..graph.plugin_nodes import bag_tables
-from ..graph.walk import SHAPE_READERS, is_constant, names, origin, readers, unique
+from ..graph.walk import SHAPE_READERS, constants_in, names, origin, readers
 from .machine import free_bytes
 
 NOTE = "host memory:"
@@ -48,7 +48,7 @@ class HostTable(gs.Constant):
 
 def tables_that_do_not_fit(graph: Graph, free: int) -> list[Tensor]:
     """The fewest tables without which the weights fit in `free` bytes. Empty if they never do."""
-    weights = unique(t for node in graph.nodes for t in node.inputs if is_constant(t))
+    weights = constants_in(graph)
     left, moved = sum(weight.values.nbytes for weight in weights), []
     for weight in sorted(weights, key=lambda weight: -weight.values.nbytes):
         if left <= _WEIGHTS_SHARE * free or weight.values.nbytes < _LEAST_BYTES:

@@ -8,7 +8,7 @@ from functools import reduce
 import numpy as np
 
 from ..format.config import EngineConfig, TensorInfo, ValueRule
-from ..format.dims import parse_dim, size_of
+from ..format.dims import shape_at, size_of
 from ..format.dtypes import FP32, is_float
 from ..format.layout import DIVIDERS, BatchLayout
 
@@ -37,7 +37,7 @@ def _table_ends(
     """For each id of a keyed input, the rows of the smallest table that it indexes."""
     layout, ends = BatchLayout.of(config), []
     for rule in (rule for rule in config.value_rules if rule.tensor == name):
-        tables = np.array([size_of(parse_dim(size), sizes) for size in rule.sizes])
+        tables = np.array(shape_at(rule.sizes, sizes))
         if rule.kind == "feature_index":
             divider = next(r for r in layout.dividers if r.tensor == rule.within)
             edges = layout.feature_edges(replace(divider, features=len(tables)), inputs)
@@ -55,14 +55,14 @@ def _draw(
     padded: bool,
     positive: bool,
 ) -> np.ndarray:
-    shape = [size_of(parse_dim(dim), sizes) for dim in info.shape or ()]
+    shape = shape_at(info.shape or (), sizes)
     dtype, rules = np.dtype(info.dtype), [r for r in config.value_rules if r.tensor == info.name]
-    tables = [[size_of(parse_dim(n), sizes) for n in r.sizes] for r in rules if r.kind == "index"]
+    tables = [shape_at(rule.sizes, sizes) for rule in rules if rule.kind == "index"]
     padding = config.padding if config.padding and config.padding.input == info.name else None
     right_padded = any(rule.kind == "right_padded" for rule in rules)
     if dividers := [rule for rule in rules if rule.kind in DIVIDERS]:
         # Starts may divide several inputs, and must lie within the shortest.
-        divider = min(dividers, key=lambda rule: size_of(parse_dim(rule.sizes[0]), sizes))
+        divider = min(dividers, key=lambda rule: size_of(rule.sizes[0], sizes))
         values = _divider(divider, math.prod(shape), sizes, random, padded)
     elif any(rule.kind == "counts" for rule in rules):
         # Sequences of drawn offsets have at least one row, but for the third.
@@ -101,7 +101,7 @@ def _divider(
     random: np.random.Generator,
     uneven: bool,
 ) -> np.ndarray:
-    sequences, rows = entries - (rule.kind == "offsets"), size_of(parse_dim(rule.sizes[0]), sizes)
+    sequences, rows = entries - (rule.kind == "offsets"), size_of(rule.sizes[0], sizes)
     offsets = _offsets(sequences, rows, random, uneven)
     if rule.longest is not None and np.diff(offsets).max() > rule.longest:
         offsets = np.arange(sequences + 1) * rows // sequences
@@ -116,7 +116,7 @@ def _offsets(sequences: int, rows: int, random: np.random.Generator, uneven: boo
     return np.append(0, ends)
 
 
-def _kept(shape: list[int], padded: bool, only_right: bool = False) -> np.ndarray:
+def _kept(shape: tuple[int, ...], padded: bool, only_right: bool = False) -> np.ndarray:
     """Rows in turn: full, padded on the right, on the left, and with holes."""
     kept = np.ones(shape, bool)
     if padded and len(shape) == 2 and shape[1] > 1:
@@ -131,6 +131,6 @@ def example_inputs(config: EngineConfig, most_values: int) -> Inputs | None:
     """A small valid request, for documentation. None if it would have more than `most_values`."""
     entries, dims = BatchLayout.of(config).entries(3), config.limits.dims
     sizes = {d: min(max(span.min, entries.get(d, 3)), span.max) for d, span in dims.items()}
-    shapes = ([size_of(parse_dim(dim), sizes) for dim in i.shape or ()] for i in config.inputs)
+    shapes = (shape_at(info.shape or (), sizes) for info in config.inputs)
     fits = sum(map(math.prod, shapes)) <= most_values
     return draw_inputs(config, sizes, padded=False) if fits else None

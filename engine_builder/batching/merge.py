@@ -16,7 +16,7 @@ import numpy as np
 from ..errors import InvalidInputs, SerrateError
 from ..format.cases import Case, error_of, output_scales
 from ..format.config import EngineConfig, Merging
-from ..format.dims import Sizes, adds_up, parse_dim, size_of, symbols_in
+from ..format.dims import Sizes, adds_up, parse_dim, shape_at, symbols_in
 from ..format.layout import Arrays, BatchLayout
 from .draw import Inputs
 from .keyed import merged_orders, picked
@@ -156,12 +156,9 @@ class Merger:
             for info in self._config.outputs
         )
 
-    def _shapes_at(self, sizes: tuple[tuple[str, int], ...]) -> dict[str, list[int]]:
+    def _shapes_at(self, sizes: tuple[tuple[str, int], ...]) -> dict[str, tuple[int, ...]]:
         known = dict(sizes)
-        return {
-            info.name: [size_of(parse_dim(dim), known) for dim in info.shape or ()]
-            for info in self._config.outputs
-        }
+        return {info.name: shape_at(info.shape or (), known) for info in self._config.outputs}
 
     def _request_axis(self, shape: Sequence[Any] | None) -> int | None:
         """The one axis of an output whose size adds up over the requests."""

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..errors import InputError
 from ..format.config import Condition, EngineConfig
-from ..format.dims import Sizes, parse_dim, size_of
+from ..format.dims import Sizes, size_of
 from .merge import Merger
 from .validate import InputRules
 
@@ -173,5 +173,5 @@ def meets(condition: Condition, inputs: Mapping[str, np.ndarray], sizes: Sizes) 
         return False
     if condition.within is None:
         return True
-    least, most = condition.within[0], size_of(parse_dim(condition.within[1]), sizes)
+    least, most = condition.within[0], size_of(condition.within[1], sizes)
     return bool(((values >= least) & (values <= most) & (values % 1 == 0)).all())

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..errors import InputError
 from ..format.generation import GenerationConfig
-from .resolved_params import DecodingLimits, ResolvedParams, resolve_params
+from .resolved_params import DecodingLimits, ResolvedParams, check_tokens, resolve_params
 from .sampling_params import SamplingParams
 from .tokenizer import CHARACTERS_PER_TOKEN
 
@@ -47,7 +47,8 @@ class RequestReader:
         if not tokens:
             raise InputError("the prompt has no tokens but needs at least 1")
         if config.has_encoder:
-            source, tokens = self._source(tokens), self._decoder_prompt(decoder_prompt)
+            check_tokens("the prompt", tokens, config.source_vocab_size)
+            source, tokens = tokens, self._decoder_prompt(decoder_prompt)
         elif decoder_prompt is None:
             source = []
         else:
@@ -56,15 +57,6 @@ class RequestReader:
             )
         resolved = resolve_params(params, config.defaults, self._limits, tokens)
         return CheckedRequest(source, tokens, resolved)
-
-    def _source(self, tokens: list[int]) -> list[int]:
-        for token in min(tokens), max(tokens):
-            if not 0 <= token < self._config.source_vocab_size:
-                raise InputError(
-                    f"the prompt holds token {token} but the model's tokens are 0 to "
-                    f"{self._config.source_vocab_size - 1}; use this model's tokenizer"
-                )
-        return tokens
 
     def _decoder_prompt(self, given: Prompt | None) -> list[int]:
         """As in transformers, the start token goes in front unless it is there."""

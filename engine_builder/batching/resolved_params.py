@@ -65,8 +65,8 @@ def resolve_params(
     prompt: Sequence[int],
 ) -> ResolvedParams:
     """`prompt` is what the decoder starts from, with its start token. Raises `InputError`."""
-    _check_tokens("the prompt", prompt, limits)
-    _check_tokens("stop_token_ids", params.stop_token_ids or (), limits)
+    check_tokens("the prompt", prompt, limits.vocab_size)
+    check_tokens("stop_token_ids", params.stop_token_ids or (), limits.vocab_size)
     beams, width, n = _widths(params, defaults, limits)
     samples = defaults.do_sample or params.truncates
     temperature = _given(params.temperature, defaults.temperature if samples else 0.0)
@@ -115,12 +115,12 @@ def _given(value: T | None, default: T) -> T:
     return default if value is None else value
 
 
-def _check_tokens(name: str, tokens: Sequence[int], limits: DecodingLimits) -> None:
+def check_tokens(name: str, tokens: Sequence[int], vocab_size: int) -> None:
     for token in min(tokens, default=0), max(tokens, default=0):
-        if not 0 <= token < limits.vocab_size:
+        if not 0 <= token < vocab_size:
             raise InputError(
                 f"{name} holds token {token} but the model's tokens are 0 to "
-                f"{limits.vocab_size - 1}; use this model's tokenizer"
+                f"{vocab_size - 1}; use this model's tokenizer"
             )
 
 

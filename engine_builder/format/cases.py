@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from .config import EngineConfig
-from .dims import parse_dim, shape_at
+from .dims import shape_at
 from .dtypes import BF16, FP32, is_float
 
 # A prime, so that the rows of an input that repeats at this period all differ.
@@ -143,7 +143,7 @@ def read_long_case(config: EngineConfig, path: Path) -> LongCase | None:
     case = LongCase({}, {}, {}, {})
     _fill({_LONG: case}, config, path)
     for info in config.inputs:
-        shape = shape_at(map(parse_dim, info.shape or ()), record.sizes)
+        shape = shape_at(info.shape or (), record.sizes)
         case.inputs[info.name] = repeated(case.inputs[info.name], shape)
     return case
 

@@ -6,6 +6,7 @@ call those values `outer_0`, `outer_1` and so on. This is part of the engine for
 """
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 import onnx
@@ -26,6 +27,10 @@ _PLAIN_CONSTANTS |= {"value_int": INT64, "value_ints": INT64}
 
 def is_control(node: Node) -> bool:
     return node.domain == CONTROL_DOMAIN
+
+
+def attributes_of(proto: NodeProto) -> dict[str, Any]:
+    return {item.name: helper.get_attribute_value(item) for item in proto.attribute}
 
 
 def bodies_of(proto: NodeProto) -> dict[str, GraphProto]:

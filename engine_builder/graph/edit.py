@@ -12,7 +12,7 @@ from ..format.dims import Dim, is_polynomial, plain, symbols_in
 from ..format.dtypes import FLOATS, FP32, INT64
 from .conversions import converted, numpy_from_onnx, onnx_from_numpy
 from .ir import Graph, Node, Tensor, gs
-from .walk import ancestors, is_constant, present
+from .walk import ancestors, is_constant, outputs_of, present
 
 
 class Editor:
@@ -197,7 +197,7 @@ def copy_graph(graph: Graph) -> Graph:
 def copy_with_dims(graph: Graph, dims: dict[Dim, Dim]) -> Graph:
     """A copy in whose shapes each of `dims` is replaced."""
     graph, known = copy_graph(graph), {}
-    for tensor in (*graph.inputs, *(t for node in graph.nodes for t in present(node.outputs))):
+    for tensor in (*graph.inputs, *outputs_of(graph.nodes)):
         for dim in {dim for dim in tensor.shape or () if not isinstance(dim, int)} - known.keys():
             known[dim] = plain(dim.xreplace(dims))
         tensor.shape = tensor.shape and [known.get(dim, dim) for dim in tensor.shape]

@@ -19,7 +19,7 @@ from .conversions import contiguous, numpy_from_onnx, onnx_from_numpy
 from .ir import Graph, OnnxExporter, Tensor, gs
 from .packed_weights import unpack_weights
 from .quantized_weights import decode_weights
-from .walk import is_constant, present, unique
+from .walk import is_constant, outputs_of, unique
 
 _INLINE_BYTES = 4096
 _ALIGNMENT = 64
@@ -161,7 +161,7 @@ def model_from_graph(
             continue
         initializers.append(external_tensor(tensor.name, tensor.values, store(tensor)))
     outputs = {tensor.name for tensor in graph.outputs}
-    inner = [t for node in graph.nodes for t in present(node.outputs) if t.name not in outputs]
+    inner = [tensor for tensor in outputs_of(graph.nodes) if tensor.name not in outputs]
     nodes = [
         opened_node(node, True) if opened and is_control(node) else OnnxExporter.export_node(node)
         for node in graph.nodes

@@ -12,7 +12,7 @@ import onnxruntime
 from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
 
 from ..format.dtypes import INT64
-from .control_flow import all_bodies, bodies_of, is_control, standard_nodes
+from .control_flow import all_bodies, attributes_of, bodies_of, is_control, standard_nodes
 from .conversions import numpy_from_onnx
 from .ir import Graph
 from .walk import is_constant
@@ -90,7 +90,7 @@ def _refuse_known_faults(node: onnx.NodeProto) -> None:
     """Each of these contradicts one of ONNX's published cases, in ONNX Runtime 1.32."""
     if node.op_type not in ("AveragePool", "ScatterElements", "ScatterND"):
         return
-    given = {item.name: onnx.helper.get_attribute_value(item) for item in node.attribute}
+    given = attributes_of(node)
     if given.get("reduction") == b"mean" and newest_runtime_opset() < 29:
         raise Unsupported(
             f"it lacks the mean that {node.op_type} {node.name!r} takes; upgrade onnxruntime"

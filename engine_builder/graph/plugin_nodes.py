@@ -28,6 +28,13 @@ def named_arguments(node: Node) -> dict[str, Any]:
     return dict(zip(op.positions, arguments_from_node(op, inputs, node.attrs), strict=True))
 
 
+def divided_by_offsets(node: Node) -> dict[str, Tensor]:
+    """For each of the op's offsets arguments, the input or output whose rows it divides."""
+    op, arguments = OPS[node.op], named_arguments(node)
+    inputs = {name: arguments[values] for name, values in op.offsets.items()}
+    return inputs | {name: node.outputs[index] for name, index in op.output_offsets.items()}
+
+
 def bag_tables(node: Node) -> list[Tensor]:
     """The table of each feature of an embedding bag. Any other node has none."""
     if op_of(node) is None or node.op not in _BAGS:

@@ -8,7 +8,7 @@ from onnx import helper
 
 from ..format.dims import Dim
 from ..format.dtypes import BOOL, INT64
-from .control_flow import bodies_of, gives_containers, opened_node
+from .control_flow import attributes_of, bodies_of, gives_containers, opened_node
 from .edit import redirect, tidy
 from .files import graph_from_model
 from .ir import Graph, Node, Tensor
@@ -28,7 +28,7 @@ class Bodies:
 
     def __init__(self, node: Node, like: Graph, widened: bool = False) -> None:
         self.node, proto = node, opened_node(node, widened)
-        self.attributes = {item.name: helper.get_attribute_value(item) for item in proto.attribute}
+        self.attributes = attributes_of(proto)
         self.own, outer = node.inputs[: len(proto.input)], unique(node.inputs[len(proto.input) :])
         self.captured = variables(outer)
         self.graphs: dict[str, Graph] = {}

@@ -4,6 +4,9 @@ from collections import Counter
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
+import numpy as np
+
+from ..format.dims import symbols_in
 from .ir import Graph, Node, Tensor, gs
 
 SHAPE_READERS = frozenset({"Shape", "Size"})
@@ -65,6 +68,32 @@ def unique(tensors: Iterable[Tensor]) -> list[Tensor]:
 
 def names(tensors: Iterable[Tensor]) -> list[str]:
     return [tensor.name for tensor in tensors]
+
+
+def input_dims(graph: Graph) -> set[str]:
+    """The names of its dynamic dimensions."""
+    return symbols_in(dim for tensor in graph.inputs for dim in tensor.shape)
+
+
+def constants_in(graph: Graph) -> list[Tensor]:
+    return unique(tensor for node in graph.nodes for tensor in node.inputs if is_constant(tensor))
+
+
+def values_by_type(graph: Graph) -> Counter[np.dtype]:
+    """How many values its constants hold. An input counts as 16, for a graph with no weights."""
+    counts = Counter[np.dtype]()
+    for tensor in (*constants_in(graph), *graph.inputs):
+        counts[tensor.dtype] += tensor.values.size if is_constant(tensor) else 16
+    return counts
+
+
+def outputs_of(nodes: Iterable[Node]) -> list[Tensor]:
+    return [tensor for node in nodes for tensor in present(node.outputs)]
+
+
+def either_order(node: Node | None) -> list[list[Tensor]]:
+    """Both orders of the operands of a commutative node, if there is one."""
+    return [list(node.inputs), node.inputs[::-1]] if node else []
 
 
 def producer(tensor: Tensor, *ops: str) -> Node | None:
@@ -140,8 +169,7 @@ def used_outside(nodes: Sequence[Node], wanted: Container[str] = ()) -> list[Ten
     inside = {id(node) for node in nodes}
     return [
         tensor
-        for node in nodes
-        for tensor in present(node.outputs)
+        for tensor in outputs_of(nodes)
         if tensor.name in wanted or any(id(reader) not in inside for reader in tensor.outputs)
     ]
 

@@ -15,7 +15,7 @@ from ..check.speed import WARM_UPS, on_device, timed
 from ..errors import InputError, SerrateError
 from ..format import folder
 from ..format.cases import read_cases
-from ..format.dims import parse_dim, shape_at
+from ..format.dims import shape_at
 from ..graph.files import read_graph
 from ..options import sizes_from_shapes
 from ..runtime.assemble import device_name, runner_from_graph
@@ -32,7 +32,7 @@ def timing_inputs(engine: Engine, shapes: str | None, samples: str | None) -> In
     rules = InputRules(config)
     sizes = usual_sizes(config) | sizes_from_shapes(rules.layout.shapes, shapes, "--shapes")
     # Tensors with no memory, so that a size past the limits is refused before it is drawn.
-    dims = {n: shape_at(map(parse_dim, shape), sizes) for n, shape in rules.layout.shapes.items()}
+    dims = {n: shape_at(shape, sizes) for n, shape in rules.layout.shapes.items()}
     rules.sizes({name: torch.empty(()).expand(shape) for name, shape in dims.items()})
     inputs = draw_inputs(config, sizes, padded=False)
     try:

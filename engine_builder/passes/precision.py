@@ -30,7 +30,7 @@ from ..graph.walk import (
     origin,
     present,
     producer,
-    unique,
+    values_by_type,
     variables,
 )
 
@@ -53,11 +53,7 @@ _FINE_STEP = 2**-5
 
 def own_precision(graph: Graph) -> str:
     """The type of most of the model's weights, or failing those of its float inputs."""
-    weights = unique(t for node in graph.nodes for t in node.inputs if is_constant(t))
-    counts = dict.fromkeys(FLOATS, 0)
-    for tensor in (*weights, *graph.inputs):
-        if tensor.dtype in FLOATS:
-            counts[tensor.dtype] += tensor.values.size if is_constant(tensor) else 16
+    counts = values_by_type(graph)
     return max(PRECISIONS, key=lambda name: counts[PRECISIONS[name]])
 
 

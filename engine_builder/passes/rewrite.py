@@ -11,7 +11,7 @@ from ..analysis.row_independence import require_independent_rows
 from ..analysis.value_rules import input_rules
 from ..errors import BuildError
 from ..format.config import CheckRecord, EngineConfig, Padding, TensorInfo, ValueRule
-from ..format.dims import dim_text, is_known, symbols_in
+from ..format.dims import dim_text, is_known
 from ..format.dtypes import PRECISIONS
 from ..format.folder import installed_versions
 from ..format.layout import BatchLayout
@@ -20,7 +20,7 @@ from ..graph.conversions import TORCH_FROM_NUMPY
 from ..graph.edit import copy_graph
 from ..graph.ir import Graph, Tensor
 from ..graph.plugin_nodes import op_of
-from ..graph.walk import Declined, unique
+from ..graph.walk import Declined, input_dims, unique
 from ..options import BuildOptions
 from .attention.fuse import Fusion, fuse_attention
 from .attention.hstu import fuse_hstu
@@ -62,7 +62,7 @@ def rewrite_source(
     )
     caps = simplify(graph)
     pairs = spell_out_pairs(graph, not options.no_fusion)
-    dims = symbols_in(dim for tensor in graph.inputs for dim in tensor.shape)
+    dims = input_dims(graph)
     inputs, outputs = ([_info(t, dims) for t in side] for side in (graph.inputs, graph.outputs))
     rules = input_rules(graph)
     rules += [rule for rule in declared_rules(graph, declared) if rule not in rules]

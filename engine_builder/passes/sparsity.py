@@ -17,7 +17,7 @@ from ..graph.conversions import array_from_tensor
 from ..graph.edit import Editor, tidy
 from ..graph.ir import Graph, Node, Tensor
 from ..graph.packed_weights import DEPTH_MULTIPLE, WIDTH_MULTIPLE, pack_weight, row_chunks
-from ..graph.walk import is_constant, unique
+from ..graph.walk import constants_in
 from ..report import listed
 
 logger = logging.getLogger("serrate")
@@ -57,7 +57,7 @@ def _is_weight_of(node: Node, tensor: Tensor) -> bool:
 def _layers(graph: Graph) -> tuple[list[_Layer], list[str]]:
     """The layers that could be 2:4, and a note for each reason why others cannot."""
     layers, declined = [], defaultdict(list)
-    for weight in unique(t for node in graph.nodes for t in node.inputs if is_constant(t)):
+    for weight in constants_in(graph):
         if len(weight.shape) != 2 or weight.dtype not in FLOATS or not weight.values.size:
             continue
         uses = list(_uses(weight, False))

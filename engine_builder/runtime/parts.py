@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from ..analysis.host_tensors import host_tensors
 from ..format.config import EngineConfig, Limits, Range
-from ..format.dims import parse_dim, size_of
+from ..format.dims import size_of
 from ..format.generation import GenerationConfig
 from ..format.markers import OFFSETS, PICKED, RUNTIME_DOMAIN, TOKENS
 from ..graph.edit import Editor, graph_from_nodes, set_input
@@ -43,7 +43,7 @@ class Parts:
     def core_ranges(self, limits: Limits) -> dict[str, Range]:
         def at(end: str) -> tuple[int, int]:
             sizes = {name: getattr(span, end) for name, span in limits.dims.items()}
-            return size_of(parse_dim(self.batch), sizes), size_of(parse_dim(self.length), sizes)
+            return size_of(self.batch, sizes), size_of(self.length, sizes)
 
         (batch, length), (usual_batch, usual_length) = at("max"), at("opt")
         tokens = min(batch * length, limits.max_num_tokens or batch * length)

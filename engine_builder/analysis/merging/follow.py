@@ -19,6 +19,7 @@ from ...graph.walk import (
     RESHAPES,
     SHAPE_READERS,
     describe,
+    either_order,
     is_constant,
     origin,
     present,
@@ -115,8 +116,8 @@ class Follower(ABC):
             if not apart or indices.shape[-1] != len(parts):
                 return []
             return [Column(*pair) for pair in zip(parts, data.shape, strict=False)]
-        for term, place in _either_order(producer(indices, "Add")):
-            for row, factor in _either_order(producer(term, "Mul")):
+        for term, place in either_order(producer(indices, "Add")):
+            for row, factor in either_order(producer(term, "Mul")):
                 width = self.bounds.value(factor)
                 rows = quotient(data.shape[0], width) if width else None
                 if rows is not None and counts_from_zero(row, self.bounds) == rows:
@@ -215,10 +216,6 @@ def _symbols(dim: Dim) -> set[str]:
 
 def _is_sure(tensor: Tensor) -> bool:
     return tensor.shape is not None and not from_values(*tensor.shape)
-
-
-def _either_order(node: Node | None) -> list[list[Tensor]]:
-    return [list(node.inputs), node.inputs[::-1]] if node else []
 
 
 def _worst(stops: Iterable[Stop | None]) -> Stop | None:

@@ -11,7 +11,7 @@ from ...format.dims import Dim, adds_up, from_values, plain, symbol
 from ...format.layout import BatchLayout
 from ...format.markers import RUNTIME_DOMAIN, TOKENS
 from ...graph.ir import Graph, Node, Tensor
-from ...graph.plugin_nodes import named_arguments, op_of
+from ...graph.plugin_nodes import divided_by_offsets, named_arguments, op_of
 from ...graph.walk import COMPARISONS, origin, present, producer
 from ..jagged import closed_starts, divider_behind, features_of, summed_lengths
 from .bounds import Bounds
@@ -182,8 +182,7 @@ class Requests(Follower):
         """These ops keep sequences apart, if each request's offsets end where its rows do."""
         op, arguments = op_of(node), named_arguments(node)
         assert op is not None
-        divided = {name: arguments[values] for name, values in op.offsets.items()}
-        divided |= {name: node.outputs[index] for name, index in op.output_offsets.items()}
+        divided = divided_by_offsets(node)
         for name, values in divided.items():
             end = arguments[name] and self._offsets.get(arguments[name].name)
             if arguments[name] and (end is None or sympy.expand(end - values.shape[0]) != 0):
@@ -308,17 +307,9 @@ class Requests(Follower):
             self._across[result.name] = known[0]
         elif op == "MatMul" and known[0] == (False, False):
             values = tensors[1]
-            plain_rows = values.name not in (
-                *self.outer,
-                *self._shifts,
-                *self._offsets,
-                *self._across,
-            )
-            return (
-                plain_rows
-                and self.axes(values) == [0] == self.axes(result)
-                and len(result.shape) == 2
-            )
+            special = (*self.outer, *self._shifts, *self._offsets, *self._across)
+            by_rows = self.axes(values) == [0] == self.axes(result)
+            return values.name not in special and by_rows and len(result.shape) == 2
         else:
             return False
         return True

@@ -13,7 +13,7 @@ import numpy as np
 from ...analysis.merging.bounds import Bounds
 from ...analysis.merging.lengths import Lengths
 from ...format.config import Padding
-from ...format.dims import is_static, symbols_in
+from ...format.dims import is_static
 from ...format.dtypes import INT64
 from ...format.markers import TOKENS
 from ...graph.edit import Editor, graph_from_nodes, redirect, set_input
@@ -24,9 +24,10 @@ from ...graph.walk import (
     Declined,
     ancestors,
     describe,
+    input_dims,
     is_constant,
     origin,
-    present,
+    outputs_of,
     value_sources,
 )
 from ..packing.core import Core, TokenLayout
@@ -79,7 +80,7 @@ class Side:
                 inputs, shape = [editor.constant(table), positions], [TOKENS, *table.shape[1:]]
                 lookups[key] = editor.add("Gather", inputs, table.dtype, shape, axis=0)
             set_input(node, index, lookups[key])
-        for tensor in [tensor for node, _ in self._core for tensor in present(node.outputs)]:
+        for tensor in outputs_of(node for node, _ in self._core):
             tensor.shape = [TOKENS, *self._layout.features(tensor)]
         for node, _ in self._core:
             # It only folded the batch into the length, and would keep nodes from fusing.
@@ -125,7 +126,7 @@ class Side:
         if is_constant(tensor):
             return tensor.values
         part = graph_from_nodes(ancestors([tensor]), self._graph.inputs, [tensor], self._graph)
-        lengths = symbols_in(dim for ids in part.inputs for dim in ids.shape)
+        lengths = input_dims(part)
         for length in sorted(lengths):
             proof = _Growth(part, Bounds(part, ()), Padding(self._ids.name, 0), length)
             if stop := proof.first_stop(part.outputs):

@@ -11,7 +11,7 @@ from ...format.config import Padding
 from ...format.dims import Dim
 from ...format.dtypes import FP32, INT32, INT64
 from ...graph.ir import Graph, Node, Tensor
-from ...graph.walk import RESHAPES, axes_of, origin, producer, scalar_of
+from ...graph.walk import RESHAPES, axes_of, either_order, origin, producer, scalar_of
 from .core import TokenLayout
 
 
@@ -46,8 +46,8 @@ class _Reader:
                 pairs = [joined.inputs]
         elif node.op == "Gather" and (lead, axis) == (1, 0):
             # The older exporter flattens the rows, and reads at `row * length + place`.
-            for start, place in _either_order(producer(indices, "Add")):
-                for row, width in _either_order(producer(start, "Mul")):
+            for start, place in either_order(producer(indices, "Add")):
+                for row, width in either_order(producer(start, "Mul")):
                     if self._bounds.value(width) == layout.length:
                         pairs.append([row, place])
         for row, place in pairs:
@@ -83,7 +83,7 @@ class _Reader:
             self._is_mask(mask)
             and list(positions.shape) in ([length], [1, length])
             and self._counts(origin(positions), length)
-            for mask, positions in _either_order(producer(_uncast(node.inputs[0]), "Mul"))
+            for mask, positions in either_order(producer(_uncast(node.inputs[0]), "Mul"))
         )
 
     def _by_row(self, tensor: Tensor) -> Tensor | None:
@@ -117,7 +117,3 @@ def _uncast(tensor: Tensor) -> Tensor:
     while (node := producer(tensor, "Cast")) and tensor.dtype in (INT32, INT64, FP32):
         tensor = node.inputs[0]
     return tensor
-
-
-def _either_order(node: Node | None) -> list[list[Tensor]]:
-    return [list(node.inputs), node.inputs[::-1]] if node else []

@@ -22,7 +22,7 @@ from ...graph.walk import (
     Declined,
     ancestors,
     is_constant,
-    present,
+    outputs_of,
     producer,
     used_outside,
 )
@@ -164,7 +164,7 @@ def _rewrite(
         shape = [layout.batch, layout.length, *layout.features(tensor)]
         padded = editor.add("Unpack", [tensor, index], tensor.dtype, shape, domain=RUNTIME_DOMAIN)
         redirect(tensor, editor.reshape(padded, tensor.shape), readers)
-    for tensor in [tensor for node in nodes for tensor in present(node.outputs)]:
+    for tensor in outputs_of(nodes):
         tensor.shape = [TOKENS, *layout.features(tensor)]
 
 

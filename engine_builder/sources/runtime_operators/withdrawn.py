@@ -9,6 +9,7 @@ import numpy as np
 from onnx import GraphProto, NodeProto, helper, numpy_helper
 
 from ...format.dtypes import FP32
+from ...graph.control_flow import attributes_of
 from ...graph.walk import OPEN_END
 
 
@@ -22,7 +23,7 @@ def spell_out_withdrawn(graph: GraphProto) -> None:
 
 
 def _steps(node: NodeProto) -> list[NodeProto]:
-    given = {item.name: helper.get_attribute_value(item) for item in node.attribute}
+    given = attributes_of(node)
     steps, x = [], next(iter(node.input), "")
 
     def add(op: str, *inputs: Any, **attributes: Any) -> str:

@@ -5,7 +5,6 @@ import warnings
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import nullcontext
-from fnmatch import fnmatchcase
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -22,7 +21,7 @@ from ...batching.draw import Inputs
 from ...errors import BuildError, InvalidInputs
 from ...graph.conversions import onnx_from_numpy
 from ...graph.ir import Graph
-from ...options import BuildOptions, parse_shapes
+from ...options import SHAPE_OPTIONS, BuildOptions, matching_inputs, parse_shapes
 from ..onnx_file import read_source
 from .bags import bags_as_nodes
 from .module import SavedModule, cause_of, load_module
@@ -262,10 +261,9 @@ def _asked_axes(samples: Inputs, options: BuildOptions) -> set[Axis]:
     """Axes to which a flag gives another size than the sample has."""
     return {
         (name, axis)
-        for shapes in (options.min_shapes, options.opt_shapes, options.max_shapes)
-        for pattern, shape in parse_shapes(shapes).items()
-        for name, values in samples.items()
-        if fnmatchcase(name, pattern)
-        for axis, (size, own) in enumerate(zip(shape, values.shape, strict=False))
+        for option in SHAPE_OPTIONS
+        for pattern, shape in parse_shapes(getattr(options, option)).items()
+        for name in matching_inputs(pattern, samples)
+        for axis, (size, own) in enumerate(zip(shape, samples[name].shape, strict=False))
         if size != own
     }

@@ -13,8 +13,8 @@ from .....plugins.launcher import cdiv
 from ....analysis.value_rules import indexed_sizes
 from ....graph.conversions import TORCH_FROM_NUMPY, numpy_from_onnx
 from ....graph.ir import Node
-from ....graph.walk import describe, scalar_of
-from .table import given_inputs, operator
+from ....graph.walk import describe, is_training
+from .table import operator
 
 _SCATTERS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin", "mean": "mean"}
 
@@ -29,11 +29,9 @@ operator("NonZero", uncapturable="has an output size that depends on values")(
 )
 
 
-def _is_inference(node: Node) -> bool:
-    return len(given_inputs(node)) < 3 or scalar_of(node.inputs[2]) == 0
-
-
-operator("Dropout", accepts=_is_inference)(lambda x, ratio=None, training=None, seed=0: x)
+operator("Dropout", accepts=lambda node: not is_training(node))(
+    lambda x, ratio=None, training=None, seed=0: x
+)
 
 
 @operator("Shape")
