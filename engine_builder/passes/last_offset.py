@@ -7,7 +7,7 @@ from ..analysis.jagged import divider_rule
 from ..graph.ir import Node
 from ..graph.plugin_nodes import named_arguments, op_of, set_argument
 from ..graph.walk import origin, producer, scalar_of
-from ..sources.runtime_operators.writer import Writer
+from ..graph.writer import Writer
 
 
 def settle_total_len(node: Node, write: Writer) -> None:

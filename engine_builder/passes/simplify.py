@@ -35,7 +35,7 @@ from ..graph.walk import (
     variables,
 )
 from ..graph.watch import Overrun, watched
-from ..sources.runtime_operators.writer import Writer
+from ..graph.writer import Writer
 from .attention.standard_node import spell_out_attention
 from .last_offset import settle_total_len
 from .overwrites import overwrites_all
@@ -48,8 +48,8 @@ _ANY = RESHAPES | COMPARISONS | {"Cast", "ReduceMax", "ReduceSum"}
 
 def simplify(graph: Graph) -> dict[str, int]:
     """Returns the most that an input dimension can be, where it slices a constant."""
-    editor, inference = Editor(graph), Inference(graph)
-    write = Writer(editor, inference)
+    write = Writer(graph)
+    editor, inference = write.editor, write.inference
     outputs = {tensor.name for tensor in graph.outputs}
     seen: dict[Hashable, Node] = {}
     caps: dict[str, int] = {}

@@ -17,12 +17,11 @@ from ....plugins.attention.hstu_mha import HSTU_MHA
 from ...format.dims import Dim, is_static
 from ...format.dtypes import BOOL, INT64, is_float
 from ...graph.conversions import TORCH_FROM_NUMPY
-from ...graph.edit import Editor, redirect, tidy
+from ...graph.edit import redirect, tidy
 from ...graph.ir import Graph, Node, Tensor
 from ...graph.plugin_nodes import named_arguments, plugin_calls
-from ...graph.shape_inference import Inference
 from ...graph.walk import OPEN_END, Declined, producer, scalar_of
-from ...sources.runtime_operators.writer import Writer
+from ...graph.writer import Writer
 from ..reshapes import Step, keeps_order, layout_chain, step_of
 from .hstu_mask import Axes, Rule, rule_of
 
@@ -37,7 +36,7 @@ class _Product(NamedTuple):
 
 class _Fuser:
     def __init__(self, graph: Graph) -> None:
-        self._graph, self._write = graph, Writer(Editor(graph), Inference(graph))
+        self._graph, self._write = graph, Writer(graph)
         self._rules: dict[tuple, Rule] = {}
         self._kept: dict[tuple, Tensor] = {}
 
@@ -124,7 +123,7 @@ class _Fuser:
         write, key = self._write, (offsets.name, rule.num_targets.name, rule.contextual_seq_len)
         if key not in self._kept:
             cuts = ([1], [OPEN_END]), ([0], [-1])
-            ends, starts = (write("Slice", offsets, *map(write.whole, cut)) for cut in cuts)
+            ends, starts = (write("Slice", offsets, *map(write.int64, cut)) for cut in cuts)
             lengths = write.cast(write("Sub", ends, starts), INT64)
             targets = write("Min", write.cast(rule.num_targets, INT64), lengths)
             # Fewer than none would show in a sequence that ends within its context.
@@ -139,7 +138,7 @@ class _Fuser:
             one = editor.constant(1, like.dtype)
             ones = editor.add("Expand", [one, editor.sizes(shape)], like.dtype, shape)
             total = write.size(rows) if editor.can_compute([rows]) else None
-            total = total or write("Gather", write("Shape", like), write.whole(0))
+            total = total or write("Gather", write("Shape", like), write.int64(0))
             column = write.plugin("dense_to_jagged", ones, offsets, total)
             self._kept[key] = editor.reshape(column, [rows, 1, 1])
         return self._kept[key]

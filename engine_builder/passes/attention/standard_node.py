@@ -16,8 +16,8 @@ from ...graph.conversions import onnx_from_numpy
 from ...graph.edit import Editor, redirect
 from ...graph.ir import Node, Tensor
 from ...graph.walk import Declined, present
+from ...graph.writer import Writer, operands
 from ...sources.runtime_operators.rotary import standard_rotary
-from ...sources.runtime_operators.writer import Writer, operands
 
 
 def spell_out_attention(node: Node, write: Writer) -> list[Node]:
@@ -96,7 +96,7 @@ class _Spelling:
         result = add("MatMul", weights, values)
         if flat:
             result = add("Transpose", result, perm=[0, 2, 1, 3])
-            result = add("Reshape", result, self._whole([0, 0, heads * width]))
+            result = add("Reshape", result, self._int64([0, 0, heads * width]))
         return [result, k, v, [*stages, weights][options.get("qk_matmul_output_mode", 0)]]
 
     def _add(self, op: str, *inputs: Tensor, **attributes: Any) -> Tensor:
@@ -105,18 +105,18 @@ class _Spelling:
     def _real(self, value: Any) -> Tensor:
         return self._editor.constant(value, self._dtype)
 
-    def _whole(self, values: Any) -> Tensor:
+    def _int64(self, values: Any) -> Tensor:
         return self._editor.constant(values, INT64)
 
     def _split(self, tensor: Tensor, heads: int, size: int) -> Tensor:
-        parted = self._add("Reshape", tensor, self._whole([0, 0, heads, size]))
+        parted = self._add("Reshape", tensor, self._int64([0, 0, heads, size]))
         return self._add("Transpose", parted, perm=[0, 2, 1, 3])
 
     def _repeated(self, tensor: Tensor, shared: int, heads: int) -> Tensor:
         if shared == heads:
             return tensor
         owners = np.arange(heads) // (heads // shared)
-        return self._add("Gather", tensor, self._whole(owners), axis=1)
+        return self._add("Gather", tensor, self._int64(owners), axis=1)
 
     def _hidden(self, scores: Tensor, kept: Tensor) -> Tensor:
         return self._add("Where", kept, scores, self._real(-np.inf))
@@ -125,12 +125,12 @@ class _Spelling:
         """Each key's position against each query's, plus `shift`."""
 
         def length(tensor: Tensor) -> Tensor:
-            return self._add("Gather", self._add("Shape", tensor), self._whole(2))
+            return self._add("Gather", self._add("Shape", tensor), self._int64(2))
 
         def positions(tensor: Tensor) -> Tensor:
-            return self._add("Range", self._whole(0), length(tensor), self._whole(1))
+            return self._add("Range", self._int64(0), length(tensor), self._int64(1))
 
         queries = positions(q) if past_k is None else self._add("Add", positions(q), length(past_k))
-        queries = self._add("Add", queries, self._whole(shift)) if shift else queries
-        column = self._add("Unsqueeze", queries, self._whole([1]))
+        queries = self._add("Add", queries, self._int64(shift)) if shift else queries
+        column = self._add("Unsqueeze", queries, self._int64([1]))
         return self._add(op, positions(k), column)

@@ -30,7 +30,7 @@ from ...graph.walk import (
     producer,
     scalar_of,
 )
-from ..runtime_operators.writer import Writer
+from ...graph.writer import Writer
 from .loops import Bag
 
 

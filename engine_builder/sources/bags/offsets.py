@@ -8,7 +8,7 @@ from ...format.dtypes import INT64
 from ...graph.ir import Tensor
 from ...graph.terms import Hole, Leaf, Term, Terms
 from ...graph.walk import Declined, is_constant, origin, producer
-from ..runtime_operators.writer import Writer
+from ...graph.writer import Writer
 from .loops import Bag
 
 GIVEN, LENGTHS, LIMIT, STEP = (Hole() for _ in range(4))

@@ -19,10 +19,9 @@ from ...graph.conversions import TORCH_FROM_NUMPY
 from ...graph.edit import Editor, copy_graph, redirect, tidy
 from ...graph.ir import Graph, Node, Tensor
 from ...graph.plugin_nodes import named_arguments
-from ...graph.shape_inference import Inference
 from ...graph.terms import Terms
 from ...graph.walk import OPEN_END, Declined, describe, is_constant, origin
-from ..runtime_operators.writer import Writer
+from ...graph.writer import Writer
 from .keyed import Frozen, KeyedBags
 from .loops import REDUCTIONS, Bag, bag_from_loop
 from .offsets import offsets_of
@@ -67,7 +66,7 @@ def replace_bags(source: Graph, has_samples: bool) -> Replaced:
 
 class _Sweep:
     def __init__(self, graph: Graph, has_samples: bool) -> None:
-        self._write, self._has_samples = Writer(Editor(graph), Inference(graph)), has_samples
+        self._write, self._has_samples = Writer(graph), has_samples
         self._terms, self.keyed = Terms(graph, self._write.inference), KeyedBags(self._write)
         self._results: dict[str, Tensor] = {}
         # The node that each waiting bag was read from, by its result's name.

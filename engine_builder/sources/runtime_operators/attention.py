@@ -9,7 +9,7 @@ import numpy as np
 
 from ...format.dims import is_static
 from ...format.dtypes import INT32
-from ...graph.ir import Node, Tensor
+from ...graph.ir import Graph, Node, Tensor
 from ...graph.walk import (
     Declined,
     axes_of,
@@ -19,16 +19,24 @@ from ...graph.walk import (
     producer,
     scalar_of,
 )
+from ...graph.writer import Writer, operands
 from .layers import Results
 from .rotary import rotated, waves_at
-from .writer import Writer, operands
 
 _LOWEST = float(np.finfo(np.float32).min)
 # What `GroupQueryAttention` does beyond attention, where these are above 0.
 _GROUP_EXTRAS = ("smooth_softmax", "qk_output", "sliding_window_cache", "kv_cache_bit_width")
 
 
-def attention(node: Node, write: Writer) -> Results:
+class AttentionWriter(Writer):
+    """Unless `any_mask`, an input whose ones attention only counts must be padded on the right."""
+
+    def __init__(self, graph: Graph, any_mask: bool) -> None:
+        super().__init__(graph)
+        self.any_mask, self.right_padded = any_mask, set[str]()
+
+
+def attention(node: Node, write: AttentionWriter) -> Results:
     x, weights, bias, mask, past, added = operands(node, 6)
     if past is not None or node.attrs.get("do_rotary") or present(node.inputs[6:]):
         raise Declined
@@ -38,7 +46,7 @@ def attention(node: Node, write: Writer) -> Results:
     return [_attend(node, write, q, k, v, mask, added)]
 
 
-def multi_head_attention(node: Node, write: Writer) -> Results:
+def multi_head_attention(node: Node, write: AttentionWriter) -> Results:
     *given, bias, mask, added = operands(node, 6)
     if present(node.inputs[6:]) or any(t is None or len(t.shape) != 3 for t in given):
         raise Declined
@@ -46,7 +54,7 @@ def multi_head_attention(node: Node, write: Writer) -> Results:
     return [_attend(node, write, q, k, v, mask, added)]
 
 
-def group_query_attention(node: Node, write: Writer) -> Results:
+def group_query_attention(node: Node, write: AttentionWriter) -> Results:
     q, k, v, past_k, past_v, last, total, cos, sin, positions, added = operands(node, 11)
     options, heads, shared = node.attrs, node.attrs["num_heads"], node.attrs["kv_num_heads"]
     if (
@@ -63,18 +71,18 @@ def group_query_attention(node: Node, write: Writer) -> Results:
     size = q.shape[2] // (heads if k else heads + 2 * shared)
     if k is None:
         edges = pairwise(accumulate((n * size for n in (heads, shared, shared)), initial=0))
-        q, k, v = (write("Slice", q, *(write.whole([n]) for n in (*ends, 2))) for ends in edges)
+        q, k, v = (write("Slice", q, *(write.int64([n]) for n in (*ends, 2))) for ends in edges)
     if any(list(t.shape) != [*q.shape[:2], shared * size] for t in (k, v)):
         raise Declined
     counted, kept = write.positions(q), _kept_by_count(write, _one_more(write, last), k)
     q, k, v = (
-        write("Reshape", t, write.whole([0, 0, t.shape[2] // size, size])) for t in (q, k, v)
+        write("Reshape", t, write.int64([0, 0, t.shape[2] // size, size])) for t in (q, k, v)
     )
     if options.get("do_rotary"):
         waves = waves_at(write, write.along("Unsqueeze", counted, [0]), cos, sin)
         q, k = (rotated(write, t, waves, bool(options.get("rotary_interleaved"))) for t in (q, k))
     k, v = (
-        write("Gather", t, write.whole([h * shared // heads for h in range(heads)]), axis=2)
+        write("Gather", t, write.int64([h * shared // heads for h in range(heads)]), axis=2)
         for t in (k, v)
     )
     scores = write(
@@ -102,7 +110,7 @@ def _mixed(write: Writer, scores: Tensor, v: Tensor) -> Tensor:
     """From values with their heads first to `[batch, length, width]`."""
     mixed = write("MatMul", write.cast(write("Softmax", scores, axis=3), v.dtype), v)
     joined = write("Transpose", mixed, perm=[0, 2, 1, 3])
-    return write("Reshape", joined, write.whole([0, 0, v.shape[1] * v.shape[3]]))
+    return write("Reshape", joined, write.int64([0, 0, v.shape[1] * v.shape[3]]))
 
 
 def _columns(joined: Tensor | None, widths: list[int], write: Writer) -> list[Tensor | None]:
@@ -116,7 +124,7 @@ def _columns(joined: Tensor | None, widths: list[int], write: Writer) -> list[Te
 
 def _attend(
     node: Node,
-    write: Writer,
+    write: AttentionWriter,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -130,7 +138,7 @@ def _attend(
         raise Declined
 
     def by_head(tensor: Tensor, order: list[int]) -> Tensor:
-        shape = write.whole([0, 0, heads, tensor.shape[2] // heads])
+        shape = write.int64([0, 0, heads, tensor.shape[2] // heads])
         return write("Transpose", write("Reshape", tensor, shape), perm=order)
 
     scale = node.attrs.get("scale") or (q.shape[2] // heads) ** -0.5
@@ -148,7 +156,7 @@ def _attend(
     return _mixed(write, scores, by_head(v, [0, 2, 1, 3]))
 
 
-def _kept_keys(write: Writer, mask: Tensor, k: Tensor) -> Tensor:
+def _kept_keys(write: AttentionWriter, mask: Tensor, k: Tensor) -> Tensor:
     """True at the keys that count, in four axes."""
     if len(mask.shape) == 3:
         return write.along("Unsqueeze", write("Greater", mask, 0), [1])
@@ -159,7 +167,7 @@ def _kept_keys(write: Writer, mask: Tensor, k: Tensor) -> Tensor:
     return _kept_by_count(write, mask, k)
 
 
-def _kept_by_count(write: Writer, lengths: Tensor, k: Tensor) -> Tensor:
+def _kept_by_count(write: AttentionWriter, lengths: Tensor, k: Tensor) -> Tensor:
     if (counted := None if write.any_mask else _counted_input(lengths)) is not None:
         write.right_padded.add(counted.name)
         kept = write("Greater", write.cast(counted, INT32), 0)

@@ -7,7 +7,7 @@ from functools import partial
 from ...format.dtypes import INT32
 from ...graph.ir import Node, Tensor
 from ...graph.walk import Declined
-from .writer import Writer, operands
+from ...graph.writer import Writer, operands
 
 # None for an output that is not spelled out.
 Results = Sequence[Tensor | None]

@@ -6,8 +6,8 @@
 from ...format.dims import is_static
 from ...graph.ir import Node, Tensor
 from ...graph.walk import Declined, is_constant
+from ...graph.writer import Writer, operands
 from .layers import Results
-from .writer import Writer, operands
 
 
 def standard_rotary(node: Node, write: Writer) -> Results:
@@ -63,12 +63,12 @@ def _rotated_input(node: Node, write: Writer, x: Tensor, heads: int, waves: list
     if (node.attrs.get("rotary_embedding_dim") or size) != 2 * waves[0].shape[-1]:
         raise Declined
     if flat:
-        x = write("Reshape", x, write.whole([0, 0, heads, size]))
+        x = write("Reshape", x, write.int64([0, 0, heads, size]))
     else:
         x = write("Transpose", x, perm=[0, 2, 1, 3])
     x = rotated(write, x, waves, bool(node.attrs.get("interleaved")))
     if flat:
-        return write("Reshape", x, write.whole([0, 0, width]))
+        return write("Reshape", x, write.int64([0, 0, width]))
     return write("Transpose", x, perm=[0, 2, 1, 3])
 
 
@@ -79,7 +79,7 @@ def rotated(write: Writer, x: Tensor, waves: list[Tensor], interleaved: bool) ->
         raise Declined
 
     def part(start: int, end: int, step: int = 1) -> Tensor:
-        return write("Slice", x, *(write.whole([n]) for n in (start, end, 3, step)))
+        return write("Slice", x, *(write.int64([n]) for n in (start, end, 3, step)))
 
     if interleaved:
         a, b = part(0, 2 * pairs, 2), part(1, 2 * pairs, 2)
@@ -91,6 +91,6 @@ def rotated(write: Writer, x: Tensor, waves: list[Tensor], interleaved: bool) ->
     ]
     if interleaved:
         paired = write("Concat", *(write.along("Unsqueeze", p, [4]) for p in parts), axis=4)
-        parts = [write("Reshape", paired, write.whole([0, 0, 0, 2 * pairs]))]
+        parts = [write("Reshape", paired, write.int64([0, 0, 0, 2 * pairs]))]
     parts += [part(2 * pairs, size)] if 2 * pairs < size else []
     return write("Concat", *parts, axis=3) if len(parts) > 1 else parts[0]

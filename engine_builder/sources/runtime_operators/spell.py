@@ -5,14 +5,12 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from ...format.config import ValueRule
-from ...graph.edit import Editor, copy_graph, redirect, tidy
+from ...graph.edit import copy_graph, redirect, tidy
 from ...graph.ir import Graph, Node
-from ...graph.shape_inference import Inference
 from ...graph.walk import QUANTISERS, Declined, present
-from .attention import attention, group_query_attention, multi_head_attention
+from .attention import AttentionWriter, attention, group_query_attention, multi_head_attention
 from .layers import LAYERS
 from .rotary import runtime_rotary
-from .writer import Writer
 
 _SPELLINGS = LAYERS | {
     "Attention": attention,
@@ -37,7 +35,7 @@ def spell_out(written: Graph, any_mask: bool) -> Spelled | None:
         # Other roundings flip its whole numbers, which moved a quantised MiniLM's output by 5%.
         return None
     graph, counts = copy_graph(written), Counter[str]()
-    write = Writer(Editor(graph), Inference(graph), any_mask)
+    write = AttentionWriter(graph, any_mask)
     for node in list(graph.nodes):
         with suppress(Declined):
             _replace(node, write)
@@ -62,7 +60,7 @@ def _has_spelling(node: Node) -> bool:
     return node.op in _SPELLINGS and node.domain == domain
 
 
-def _replace(node: Node, write: Writer) -> None:
+def _replace(node: Node, write: AttentionWriter) -> None:
     if not _has_spelling(node):
         raise Declined
     if any(tensor.shape is None or tensor.dtype is None for tensor in present(node.inputs)):

@@ -5,24 +5,23 @@ from typing import Any
 
 import numpy as np
 
-from ....plugins.op import NAMESPACE
-from ...format.dims import Dim
-from ...format.dtypes import FP32, INT64, NARROW
-from ...graph.conversions import onnx_from_numpy
-from ...graph.edit import Editor
-from ...graph.ir import Node, Tensor
-from ...graph.shape_inference import Inference
+from ...plugins.op import NAMESPACE
+from ..format.dims import Dim
+from ..format.dtypes import FP32, INT64, NARROW
+from .conversions import onnx_from_numpy
+from .edit import Editor
+from .ir import Graph, Node, Tensor
+from .shape_inference import Inference
 
 # From these opsets on, the axes are an input.
 _AXES_AS_INPUT = {"ReduceMean": 18, "ReduceSum": 13, "Unsqueeze": 13}
 
 
 class Writer:
-    def __init__(self, editor: Editor, inference: Inference, any_mask: bool = False) -> None:
-        self.editor, self.inference = editor, inference
-        # Unless `any_mask`, an input that attention only counts must be padded on the right.
-        self.any_mask = any_mask
-        self.right_padded: set[str] = set()
+    """Unlike an `Editor`, it infers each result's shape, so a rewrite reads as a formula."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.editor, self.inference = Editor(graph), Inference(graph)
         # Rotary tables with an axis for the heads, by the names of the model's own.
         self.tables: dict[str, Tensor] = {}
 
@@ -45,11 +44,11 @@ class Writer:
         if self.editor.graph.opset < 13:
             node = self.editor.node("Split", [tensor], parts, axis=axis, split=list(sizes))
         else:
-            node = self.editor.node("Split", [tensor, self.whole(sizes)], parts, axis=axis)
+            node = self.editor.node("Split", [tensor, self.int64(sizes)], parts, axis=axis)
         self.inference.annotate(node)
         return parts
 
-    def whole(self, values: int | Sequence[int]) -> Tensor:
+    def int64(self, values: int | Sequence[int]) -> Tensor:
         return self.editor.constant(values, INT64)
 
     def size(self, dim: Dim) -> Tensor:
@@ -76,11 +75,11 @@ class Writer:
     def along(self, op: str, tensor: Tensor, axes: Sequence[int], **attributes: Any) -> Tensor:
         if self.editor.graph.opset < _AXES_AS_INPUT[op]:
             return self(op, tensor, axes=list(axes), **attributes)
-        return self(op, tensor, self.whole(axes), **attributes)
+        return self(op, tensor, self.int64(axes), **attributes)
 
     def positions(self, tensor: Tensor, axis: int = 1) -> Tensor:
         """0, 1, 2 and so on, for each entry of one of the tensor's axes."""
-        return self("Range", 0, self("Gather", self("Shape", tensor), self.whole(axis)), 1)
+        return self("Range", 0, self("Gather", self("Shape", tensor), self.int64(axis)), 1)
 
 
 def operands(node: Node, count: int) -> list[Tensor | Any]:
