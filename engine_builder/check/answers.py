@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from ..batching.draw import Inputs
-from ..batching.merge import find_merging
+from ..batching.trial import find_merging
 from ..batching.validate import InputRules
 from ..errors import BuildError, CheckError, InputError, InvalidInputs
 from ..format.cases import Case, LongCase

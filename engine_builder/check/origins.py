@@ -18,7 +18,8 @@ from ..graph.shape_inference import annotate_shapes
 from ..options import BuildOptions
 from ..passes.qdq import spell_out_pairs
 from ..passes.simplify import simplify
-from ..sources.onnx_file import OLDEST_OPSET, opset_of, read_source
+from ..sources.old_opsets import OLDEST_OPSET, opset_of
+from ..sources.onnx_file import read_source
 from .reference import CEILING, FLOORS, Reference, quantises
 
 # Far above rounding, and far below a lost write or a frozen size.

@@ -8,7 +8,7 @@ from typing import get_args
 import numpy as np
 import torch
 
-from ..batching.merge import find_merging
+from ..batching.trial import find_merging
 from ..errors import CheckError, EngineError, InputError, first_line
 from ..format.cases import Case, LongCase, error_of, output_scales
 from ..format.config import CheckRecord, EngineConfig, LongCheck, Merging, OutputError

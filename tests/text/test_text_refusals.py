@@ -13,8 +13,8 @@ from support.models.sentence import bert_tokenizer, save, save_bert
 from serrate.engine_builder import BuildError, build_engine, load_engine
 from serrate.engine_builder.cli import main
 from serrate.engine_builder.options import BuildOptions
+from serrate.engine_builder.sources.text.export import unloaded_weights
 from serrate.engine_builder.sources.text.read import load_text_model
-from serrate.engine_builder.sources.text.weights import unloaded_weights
 
 
 def copied(source, tmp_path):

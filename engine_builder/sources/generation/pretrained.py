@@ -9,7 +9,8 @@ import transformers
 
 from ...errors import BuildError
 from ...format.markers import DECODER_IDS, IDS, INPUT_LEN, LOGITS, MASK, SEQ_LEN
-from ..text.model import MODEL_OPTIONS, Named, Origin, export_named
+from ..text.export import Named, export_named
+from ..text.origin import MODEL_OPTIONS, Origin
 from ..text.quiet import libraries_quiet
 from .files import GenerationFiles
 

@@ -12,7 +12,8 @@ from ...batching.scores import activated
 from ...batching.tokenizer import Cut, TextTokenizer
 from ...errors import BuildError
 from .heads import Features
-from .model import MODEL_OPTIONS, Origin, TorchModel
+from .model import TorchModel
+from .origin import MODEL_OPTIONS, Origin
 from .tasks import Description
 
 # Scores that come from the same fp32 logits differ by less.

@@ -16,12 +16,15 @@ from ...errors import BuildError, first_line
 from ...format.markers import IDS, MASK, TYPES
 from ...format.tasks import TASKS
 from ...options import BuildOptions
-from ..onnx_file import OLDEST_OPSET, opset_of, raised, read_source
+from ..old_opsets import OLDEST_OPSET, opset_of, raised
+from ..onnx_file import read_source
 from ..torchscript.module import is_torch_file
 from . import heads
 from .classifier import label_fields
+from .export import Named
 from .files import read_json
-from .model import Named, Origin, TextModel
+from .model import TextModel
+from .origin import Origin
 from .sentence import load_modules, pooling_fields, with_flags_pooling
 from .templated import describe_score, scored_token_ids, template_fields
 

@@ -13,7 +13,8 @@ from .files import clean_copy
 from .vetting import vet
 
 if TYPE_CHECKING:
-    from .model import Origin, TextModel
+    from .model import TextModel
+    from .origin import Origin
 
 logger = logging.getLogger("serrate")
 
@@ -37,7 +38,7 @@ def open_origin(model: str, options: BuildOptions, scratch: Path) -> "Origin":
     description, task = vet(name, options)
     copy = clean_copy(name, description.subfolders, scratch)
     # Only now, as the libraries take seconds to import.
-    from .model import Origin
+    from .origin import Origin
 
     origin = Origin(description, copy, task, options)
     if origin.warning:

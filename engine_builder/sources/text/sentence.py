@@ -17,7 +17,8 @@ from ...errors import BuildError, first_line
 from ...format.markers import MASK
 from ...options import NO_POOLING, POOLINGS
 from . import heads
-from .model import MODEL_OPTIONS, Origin, TorchModel
+from .model import TorchModel
+from .origin import MODEL_OPTIONS, Origin
 
 LIBRARY = "sentence-transformers"
 _LOADERS = {"rerank": "CrossEncoder", "sparse": "SparseEncoder"}

@@ -10,7 +10,8 @@ from torch import Tensor
 from ...errors import BuildError
 from ...format.markers import IDS, MASK
 from . import heads
-from .model import MODEL_OPTIONS, Origin, TorchModel
+from .model import TorchModel
+from .origin import MODEL_OPTIONS, Origin
 from .sentence import load_modules, score_ids
 
 

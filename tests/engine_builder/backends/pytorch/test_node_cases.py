@@ -23,7 +23,7 @@ from serrate.engine_builder.backends.pytorch.operators.table import OPERATORS, f
 from serrate.engine_builder.exact_arithmetic import exact_arithmetic
 from serrate.engine_builder.graph.conversions import array_from_tensor, tensor_from_array
 from serrate.engine_builder.graph.files import graph_from_model
-from serrate.engine_builder.sources.onnx_file import OLDEST_OPSET, opset_of, raised
+from serrate.engine_builder.sources.old_opsets import OLDEST_OPSET, opset_of, raised
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 

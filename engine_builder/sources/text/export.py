@@ -1,17 +1,69 @@
-"""Refuses a model whose output depends on a weight that its checkpoint did not give.
+"""Exports a model of transformers to ONNX, unless its output needs a weight that was not loaded.
 
 transformers makes such a weight up, so every later check would compare two equally wrong models.
 """
 
 import re
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.export import ExportedProgram
 
-from ...errors import BuildError
+from ...errors import BuildError, first_line
+from .heads import Features
+from .quiet import prints_dropped
 
 _NAMES_SHOWN = 20
+
+
+class Named(torch.nn.Module):
+    """An exporter passes tensors by position. `function` takes them by name, and uses `weights`."""
+
+    def __init__(
+        self, weights: torch.nn.Module, function: Callable[[Features], Tensor], names: list[str]
+    ) -> None:
+        super().__init__()
+        self.weights, self._function, self._names = weights, function, names
+        self.eval()
+
+    def forward(self, *tensors: Tensor) -> Tensor:
+        return self._function(dict(zip(self._names, tensors, strict=True)))
+
+
+def export_named(
+    name: str,
+    network: Any,
+    module: Named,
+    example: Features,
+    lengths: list[str],
+    output: str,
+    path: Path,
+) -> None:
+    """Each input is [batch, its entry of `lengths`]. `network` is the model of transformers."""
+    unloaded = unloaded_weights(network)
+    try:
+        with torch.no_grad(), prints_dropped():
+            exported: Any = torch.onnx.export(
+                module,
+                tuple(example.values()),
+                path,
+                input_names=list(example),
+                output_names=[output],
+                dynamic_shapes=(tuple({0: "batch", 1: length} for length in lengths),),
+                dynamo=True,
+                verbose=False,
+            )
+    except Exception as error:
+        if isinstance(cause := error.__cause__ or error, BuildError):
+            raise cause from None
+        raise BuildError(
+            f"PyTorch cannot export {name!r}: {first_line(cause)}; "
+            "export the model to ONNX another way, and build that file"
+        ) from error
+    _refuse_unloaded_weights(name, unloaded, module, exported.exported_program)
 
 
 def unloaded_weights(model: Any) -> dict[str, torch.Tensor]:
@@ -30,7 +82,7 @@ def unloaded_weights(model: Any) -> dict[str, torch.Tensor]:
     }
 
 
-def refuse_unloaded_weights(
+def _refuse_unloaded_weights(
     name: str, unloaded: dict[str, torch.Tensor], module: torch.nn.Module, program: ExportedProgram
 ) -> None:
     """`program` is the export of `module`. A weight that no output reads may be absent."""
