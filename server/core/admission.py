@@ -9,8 +9,7 @@ from .errors import DeadlineError, DisconnectedError, SlowUploadError
 from .memory import Reservation
 from .repository import Repository
 from .service import ModelService
-from .statistics import SUCCESS
-from .statuses import status_of
+from .statuses import SUCCESS, status_of
 
 
 class Admission:

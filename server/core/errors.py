@@ -56,3 +56,8 @@ class DisconnectedError(SerrateError):
 def quoted(value: object) -> str:
     """Shortens a client's value to one brief line, so that a message can include it."""
     return _short.repr(value)
+
+
+def internal_message(error: BaseException) -> str:
+    """What a client is told of a fault in the server. The error's own text is for the log."""
+    return f"internal error ({type(error).__name__}); the server's log has the details"

@@ -94,9 +94,10 @@ class Repository(ABC, Generic[AnyHost]):
             raise RequestError(f"the body has no 'model' but this server has several; {choices}")
         raise NotFoundError(f"{quoted(asked)} is not {kind} of this server; {choices}")
 
-    def index(self) -> list[dict[str, Any]]:
+    def index(self, only_ready: bool) -> list[dict[str, Any]]:
         models = self.board.models
         states = {name: "READY" if models[name].is_ready else "LOADING" for name in models}
         if self.device_fault is not None:
             states = dict.fromkeys(states, "UNAVAILABLE")
-        return [{"name": name, "version": MODEL_VERSION, "state": states[name]} for name in states]
+        shown = (name for name in states if states[name] == "READY" or not only_ready)
+        return [{"name": name, "version": MODEL_VERSION, "state": states[name]} for name in shown]

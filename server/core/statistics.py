@@ -12,6 +12,7 @@ from prometheus_client.exposition import choose_encoder
 
 from .gauges import Gauges
 from .metadata import MODEL_VERSION
+from .statuses import SUCCESS
 
 if TYPE_CHECKING:
     from ...engine_builder.runtime.generation.generator import Generator
@@ -21,8 +22,6 @@ logger = logging.getLogger("serrate")
 _SECONDS_BUCKETS = tuple(step * 10.0**power for power in range(-3, 2) for step in (1, 2.5, 5))
 _STAGES = ("queue", "compute_input", "compute_infer", "compute_output")
 _LOG_EVERY_SECONDS = 10
-# The metrics label each request with an HTTP status, and this is the one for success.
-SUCCESS = 200
 
 
 class Run(NamedTuple):

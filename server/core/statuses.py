@@ -6,6 +6,9 @@ from ...engine_builder.batching.tokenizer import TooLongError
 from ...engine_builder.errors import InputError
 from . import errors
 
+SUCCESS = 200
+# This is nginx's status for a client that has left. Only the metrics and the access log see it.
+CLIENT_LEFT = 499
 _STATUSES: dict[type[BaseException], int] = {
     errors.RequestError: 400,
     InputError: 400,
@@ -15,10 +18,9 @@ _STATUSES: dict[type[BaseException], int] = {
     errors.TooLargeError: 413,
     errors.EncodingError: 415,
     errors.OverloadedError: 429,
-    # This is nginx's status for a client that has left. Only the metrics see it.
-    errors.DisconnectedError: 499,
+    errors.DisconnectedError: CLIENT_LEFT,
     # Ray Serve and gRPC cancel the task of a client that has left.
-    CancelledError: 499,
+    CancelledError: CLIENT_LEFT,
     errors.NotReadyError: 503,
     errors.DeviceLostError: 503,
     errors.DeadlineError: 504,

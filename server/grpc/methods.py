@@ -84,8 +84,7 @@ async def _model_statistics(repository: Repository, request: Any) -> dict[str, A
 
 
 async def _repository_index(repository: Repository, request: Any) -> dict[str, Any]:
-    rows = repository.index()
-    return {"models": [row for row in rows if row["state"] == "READY" or not request.ready]}
+    return {"models": repository.index(request.ready)}
 
 
 async def _repository_model_load(repository: Repository, request: Any) -> dict[str, Any]:

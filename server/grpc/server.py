@@ -14,12 +14,11 @@ from grpc.aio import ServicerContext
 
 from ...engine_builder.errors import SerrateError
 from ..core.access import REQUEST_ID, has_key, log_access
-from ..core.errors import ServeError
+from ..core.errors import ServeError, internal_message
 from ..core.repository import Repository
 from ..core.settings import Settings
 from ..core.sockets import address_text
-from ..core.statistics import SUCCESS
-from ..core.statuses import status_of
+from ..core.statuses import CLIENT_LEFT, SUCCESS, status_of
 from .methods import KEYLESS_METHODS, METHODS
 from .protocol import MAX_MESSAGE_BYTES
 from .schema import SERVICE
@@ -92,8 +91,7 @@ class _Calls(grpc.GenericRpcHandler):
 
     async def _call(self, name: str, _: object, context: ServicerContext) -> bytes:
         headers: dict[str, Any] = dict(context.invocation_metadata() or ())
-        # A call that ends with no reply has lost its client.
-        started, status, reply = time.perf_counter(), 499, b""
+        started, status, reply = time.perf_counter(), CLIENT_LEFT, b""
         request_id = headers.get(REQUEST_ID)
         # The peer, as in "ipv6:%5B::1%5D:50000", is unknown once it has left.
         peer = context.peer() if self._settings.access_log else ""
@@ -129,5 +127,4 @@ class _Calls(grpc.GenericRpcHandler):
             return status, str(error).encode(errors="replace")
         except Exception as error:
             logger.exception("%s failed", name)
-            message = f"internal error ({type(error).__name__}); the server's log has the details"
-            return 500, message.encode()
+            return 500, internal_message(error).encode()

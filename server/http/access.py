@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..core.access import REQUEST_ID, log_access
+from ..core.statuses import CLIENT_LEFT
 
 _REQUEST_ID = REQUEST_ID.encode()
 # No route has more parts.
@@ -40,8 +41,7 @@ class AccessLog:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        # A request that ends with no reply has lost its client.
-        started, status, size = time.perf_counter(), 499, 0
+        started, status, size = time.perf_counter(), CLIENT_LEFT, 0
 
         async def counting_send(message: Message) -> None:
             nonlocal status, size

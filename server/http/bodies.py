@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Iterable, Mapping
 
 from starlette.requests import Request
-from starlette.types import Receive
+from starlette.types import Receive, Scope
 
 from ..core.admission import Admission
 from ..core.errors import DisconnectedError, EncodingError, RequestError, TooLargeError, quoted
@@ -26,6 +26,10 @@ _ACCEPTED = re.compile(r"\s*(gzip|deflate)\s*(?:;\s*q=(\d(?:\.\d*)?)\s*)?")
 def admitted(repository: Repository, request: Request) -> Admission:
     scope = request.scope
     return Admission(repository, scope[DISCONNECTED], scope["headers"])
+
+
+def headers_of(scope: Scope) -> dict[str, str]:
+    return {key.decode("latin-1"): value.decode("latin-1") for key, value in scope["headers"]}
 
 
 async def read_body(

@@ -14,12 +14,12 @@ from ..core.infer_request import refuse_load_parameters
 from ..core.memory import FREE_BYTES, Reservation
 from ..core.offload import CODEC_COST, offload_if_slow
 from ..core.repository import Repository
-from .bodies import admitted, compress, read_body, reply_encoding
+from .bodies import admitted, compress, headers_of, read_body, reply_encoding
 from .direct import DirectRoutes
 from .json_body import json_object, read_json
 from .openapi import MODEL_PATHS
 from .protocol import JSON_LENGTH_HEADER, RequestDecoder, body_from_outputs, chunks_from_outputs
-from .replies import WRITE_BYTES, Chunk, Headers, LargeReply, SmallReply
+from .replies import JSON_HEADERS, WRITE_BYTES, Chunk, Headers, LargeReply, SmallReply
 
 _JSON_LENGTH = JSON_LENGTH_HEADER.lower()
 
@@ -45,7 +45,7 @@ class InferRoute:
     ) -> Response:
         # Under overload this refuses the request before any time is spent on its body.
         admission.select(name)
-        headers = {key.decode("latin-1"): v.decode("latin-1") for key, v in scope["headers"]}
+        headers = headers_of(scope)
         body = await read_body(admission, receive, headers)
         service = admission.acquire()
         service.require_tensors()
@@ -94,7 +94,7 @@ def _own_arrays(arrays: Mapping[str, np.ndarray], names: Iterable[str]) -> dict[
 
 def _reply_headers(json_length: int | None) -> Headers:
     if json_length is None:
-        return [(b"content-type", b"application/json")]
+        return [*JSON_HEADERS]
     return [
         (b"content-type", b"application/octet-stream"),
         (_JSON_LENGTH.encode(), b"%d" % json_length),
@@ -179,8 +179,7 @@ def _add_repository_routes(app: FastAPI, repository: Repository) -> None:
 
     @app.post("/v2/repository/index")
     async def repository_index(request: Request) -> list[dict[str, Any]]:
-        only_ready = (await options(request)).get("ready") is True
-        return [row for row in repository.index() if row["state"] == "READY" or not only_ready]
+        return repository.index(only_ready=(await options(request)).get("ready") is True)
 
     @app.post("/v2/repository/models/{name}/load")
     async def load_model_again(request: Request) -> dict[str, Any]:

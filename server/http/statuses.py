@@ -26,8 +26,7 @@ async def error_reply(request: Request, error: Exception) -> Response:
         return JSONResponse({"error": message}, error.status_code, error.headers)
     if not isinstance(error, SerrateError):
         # The error is raised again after this reply, and uvicorn logs the traceback.
-        message = f"internal error ({type(error).__name__}); the server's log has the details"
-        return JSONResponse({"error": message}, 500)
+        return JSONResponse({"error": errors.internal_message(error)}, 500)
     status, message = status_of(error), str(error)
     if status == 500:
         logger.error("%r failed: %r", request.scope["path"], message)

@@ -16,7 +16,7 @@ from ..core.predictions import rerank
 from ..core.repository import Repository
 from ..core.tasks import SERVED_TASKS
 from ..core.text_tasks import TextTask
-from .bodies import admitted, read_body
+from .bodies import admitted, headers_of, read_body
 from .direct import DirectRoutes
 from .json_body import json_object, read_json
 from .openapi import OPENAI_ERROR_RESPONSES, request_body
@@ -56,8 +56,7 @@ async def read_fields(
     validate: Callable[[dict[str, Any]], _Request],
 ) -> tuple[str, _Request]:
     """The model that the request chooses, and its parsed body."""
-    headers = {k.decode("latin-1"): v.decode("latin-1") for k, v in request.scope["headers"]}
-    body = await read_body(admission, request.receive, headers)
+    body = await read_body(admission, request.receive, headers_of(request.scope))
     fields = await read_json(body, admission.memory, lambda text: validate(json_object(text)))
     admission.memory.add(-2 * len(body))
     del body

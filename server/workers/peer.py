@@ -9,7 +9,7 @@ from ...engine_builder.batching.plan import Piece
 from ...engine_builder.errors import EngineError, SerrateError
 from ..core.batcher import Batcher
 from ..core.engines import Engines
-from ..core.errors import OverloadedError
+from ..core.errors import OverloadedError, internal_message
 from ..core.executor import Job, Result
 from ..core.service import ModelService
 from ..core.streams import Close, Part
@@ -132,6 +132,5 @@ class Peer:
     def _send_error(self, call: int, error: BaseException) -> None:
         if not isinstance(error, SerrateError):
             logger.error("a front end's call failed", exc_info=error)
-            kind = type(error).__name__
-            error = EngineError(f"internal error ({kind}); the server's log has the details")
+            error = EngineError(internal_message(error))
         self.link.send(said.Failed(call, type(error).__name__, str(error)))
