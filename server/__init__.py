@@ -1,1 +1,1 @@
-"""Serves engines over HTTP with the Open Inference Protocol. The entry point is `serve-engine`."""
+"""Serves engines over HTTP and gRPC. The entry point is `serve-engine`."""

@@ -69,9 +69,9 @@ class CachedEngine:
         source = None if is_local else model
         key = source, self.gpu, self._recipe, FORMAT_VERSION, installed_versions()
         name = f"{Path(os.path.abspath(model)).name[:48]}-{_digest(key)}"
-        shelf = cache_folder().absolute() / "engines" / name
-        revision = _folder_revision(model) if is_local else _hub_revision(model, shelf)
-        self.folder = shelf / f"{revision}.engine"
+        revisions = cache_folder().absolute() / "engines" / name
+        revision = _folder_revision(model) if is_local else _hub_revision(model, revisions)
+        self.folder = revisions / f"{revision}.engine"
 
     def build_if_missing(self) -> None:
         """Prints what was chosen. A build swaps its folder in whole, so one that exists is done."""
@@ -96,9 +96,9 @@ class CachedEngine:
         )
 
     def _build_in_turn(self) -> None:
-        shelf = self.folder.parent
-        shelf.mkdir(parents=True, exist_ok=True)
-        with open(shelf / "lock", "a") as lock:
+        revisions = self.folder.parent
+        revisions.mkdir(parents=True, exist_ok=True)
+        with open(revisions / "lock", "a") as lock:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
@@ -107,7 +107,7 @@ class CachedEngine:
             if self.folder.exists():
                 return
             # A build that was killed leaves its hidden folder, as large as the weights.
-            for unfinished in shelf.glob(".*"):
+            for unfinished in revisions.glob(".*"):
                 shutil.rmtree(unfinished, ignore_errors=True)
             if not any(self._build(each, lock.fileno()) for each in self._recipe.precisions):
                 raise ServeError(
@@ -178,7 +178,7 @@ def _folder_revision(model: str) -> str:
     return _digest(sorted(digests.items()))
 
 
-def _hub_revision(model: str, shelf: Path) -> str:
+def _hub_revision(model: str, revisions: Path) -> str:
     """The hub's newest commit. Without the hub, that of the last build or the last download."""
     missing = f"{model!r} does not exist"
     remedy = "give a folder that build-engine wrote"
@@ -193,7 +193,7 @@ def _hub_revision(model: str, shelf: Path) -> str:
     # The hub's client raises the errors of whichever HTTP library it uses.
     except Exception as error:
         cause = first_line(error)
-    if built := list(shelf.glob("*.engine")):
+    if built := list(revisions.glob("*.engine")):
         logger.warning("using the last build of %r, as the hub gave no revision (%s)", model, cause)
         return max(built, key=os.path.getmtime).stem
     with suppress(ValueError):

@@ -80,6 +80,7 @@ class Program:
 
     @property
     def graphs_are_costly(self) -> bool:
+        """Whether each CUDA graph needs state of its own, as a TensorRT context is."""
         return any(step.fork for step in self.steps)
 
     def on_arrays(self) -> Callable[..., Any] | None:

@@ -12,6 +12,7 @@ from .dims import Dim, Sizes, parse_dim, symbol, symbols_in
 
 Role = Literal["batch", "length", "offsets", "rows", "other"]
 Arrays = Mapping[str, np.ndarray]
+# The kinds of input that divide jagged rows into sequences. Starts are offsets without the last.
 DIVIDERS = ("offsets", "starts", "lengths")
 
 

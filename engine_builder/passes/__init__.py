@@ -1,1 +1,1 @@
-"""Graph rewrites, one a file."""
+"""Graph rewrites. `rewrite.py` runs them in order."""

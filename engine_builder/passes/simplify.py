@@ -41,8 +41,10 @@ from .last_offset import settle_total_len
 from .overwrites import overwrites_all
 
 FOLD_SECONDS, FOLD_MEMORY = 10, 2**30
+# A constant of up to this many values may be made by folding, and is compared by its values.
 _SMALL = 4096
 _LARGEST = float(np.finfo(FP16).max)
+# What exporters write for `any()`.
 _ANY = RESHAPES | COMPARISONS | {"Cast", "ReduceMax", "ReduceSum"}
 
 

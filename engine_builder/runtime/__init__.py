@@ -1,1 +1,1 @@
-"""Loads an engine folder and runs it."""
+"""Puts an engine together from its graph, and runs it."""

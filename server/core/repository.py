@@ -15,6 +15,7 @@ from .settings import Settings
 from .statistics import Recorder
 from .tasks import SERVED_TASKS
 
+# What an error calls a model that may have any of these tasks.
 _KINDS = {(*SERVED_TASKS,): "a text model", (*TASKS,): "a text model that embeds or scores"}
 
 

@@ -47,19 +47,19 @@ class Inbox:
         self._unread: dict[tuple[int, int], CompletionOutput] = {}
         self._finished = 0
         self._error: SerrateError | None = None
-        self._has_news = asyncio.Event()
+        self._arrived = asyncio.Event()
 
-    def put(self, news: Part | SerrateError) -> None:
-        if isinstance(news, SerrateError):
-            self._error = self._error or news
+    def put(self, outcome: Part | SerrateError) -> None:
+        if isinstance(outcome, SerrateError):
+            self._error = self._error or outcome
         else:
-            self._add(news)
-        self._has_news.set()
+            self._add(outcome)
+        self._arrived.set()
 
     async def take(self) -> list[tuple[int, CompletionOutput]]:
         """Waits for a part. Then gives all that each sequence has gained, with its prompt."""
-        await self._has_news.wait()
-        self._has_news.clear()
+        await self._arrived.wait()
+        self._arrived.clear()
         if self._error is not None:
             # The error that is kept must not get a traceback, which would form a cycle.
             raise type(self._error)(*self._error.args)
@@ -78,17 +78,17 @@ class Inbox:
                 kept.logprobs += output.logprobs or ()
 
 
-class _Open:
-    __slots__ = ("has_tokens", "heard", "listener", "prompt")
+class _Stream:
+    __slots__ = ("has_tokens", "last_time", "listener", "prompt")
 
     def __init__(self, prompt: int, listener: Listener, now: float) -> None:
         self.prompt, self.listener = prompt, listener
         # When it was queued, and later when it last had a token.
-        self.heard, self.has_tokens = now, False
+        self.last_time, self.has_tokens = now, False
 
 
 class Streams:
-    """The requests of one generator. Only `_hear` runs off the event loop's thread."""
+    """The requests of one generator. Only `_on_outcome` runs off the event loop's thread."""
 
     def __init__(
         self,
@@ -100,8 +100,8 @@ class Streams:
         """`device_error` is asked after a failure, on the generator's thread."""
         self._generator, self._gauges, self._statistics = generator, gauges, statistics
         self._device_error = device_error
-        self._open: dict[Request, _Open] = {}
-        self._news: SimpleQueue[tuple[Request, RequestOutput | SerrateError]] = SimpleQueue()
+        self._open: dict[Request, _Stream] = {}
+        self._outcomes: SimpleQueue[tuple[Request, RequestOutput | SerrateError]] = SimpleQueue()
         self._is_woken = self._will_recount = False
         self._waiting = 0
         statistics.generators.add(generator)
@@ -111,10 +111,10 @@ class Streams:
         self._count_waiting()
         self._gauges.require_room()
         requests = [self._generator.prepare_checked(each, with_text=False) for each in checked]
-        hear = partial(self._hear, asyncio.get_running_loop())
-        self._generator.submit(requests, hear, stream=True, interval=_PART_SECONDS)
+        on_outcome = partial(self._on_outcome, asyncio.get_running_loop())
+        self._generator.submit(requests, on_outcome, stream=True, interval=_PART_SECONDS)
         now = time.perf_counter()
-        self._open |= {each: _Open(index, listener, now) for index, each in enumerate(requests)}
+        self._open |= {each: _Stream(index, listener, now) for index, each in enumerate(requests)}
         self._count_waiting()
         return partial(self._cancel, requests)
 
@@ -126,7 +126,7 @@ class Streams:
             if self._open.pop(request, None) is not None:
                 self._generator.cancel(request)
 
-    def _hear(
+    def _on_outcome(
         self,
         loop: asyncio.AbstractEventLoop,
         request: "Request",
@@ -134,7 +134,7 @@ class Streams:
     ) -> None:
         if isinstance(outcome, SerrateError):
             outcome = self._device_error() or outcome
-        self._news.put((request, outcome))
+        self._outcomes.put((request, outcome))
         # A step wakes the loop once, however many requests it served.
         if not self._is_woken:
             self._is_woken = True
@@ -143,8 +143,8 @@ class Streams:
     def _deliver(self) -> None:
         self._is_woken = False
         now, gaps, tokens = time.perf_counter(), set[float](), 0
-        for _ in range(self._news.qsize()):
-            request, outcome = self._news.get()
+        for _ in range(self._outcomes.qsize()):
+            request, outcome = self._outcomes.get()
             if (stream := self._open.get(request)) is None:
                 continue
             if isinstance(outcome, SerrateError):
@@ -155,10 +155,10 @@ class Streams:
                 tokens += (count := len(output.token_ids))
                 steps = max(steps, count)
             if stream.has_tokens:
-                gaps.add((now - stream.heard) / steps)
+                gaps.add((now - stream.last_time) / steps)
             else:
-                self._statistics.first_token.observe(now - stream.heard)
-            stream.heard, stream.has_tokens = now, True
+                self._statistics.first_token.observe(now - stream.last_time)
+            stream.last_time, stream.has_tokens = now, True
             if outcome.finished:
                 del self._open[request]
             stream.listener(Part(stream.prompt, outcome.outputs, outcome.finished))

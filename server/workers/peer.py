@@ -106,11 +106,11 @@ class Peer:
         except Exception as error:
             self._send_error(asked.call, error)
 
-    def _send_part(self, call: int, news: Part | SerrateError) -> None:
-        if isinstance(news, SerrateError):
-            self._send_error(call, news)
+    def _send_part(self, call: int, outcome: Part | SerrateError) -> None:
+        if isinstance(outcome, SerrateError):
+            self._send_error(call, outcome)
         else:
-            self.link.send(said.Tokens(call, news))
+            self.link.send(said.Tokens(call, outcome))
 
     def _send_outputs(self, call: int, packer: Packer, done: asyncio.Future[Result]) -> None:
         self._jobs.pop(call, None)

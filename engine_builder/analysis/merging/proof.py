@@ -18,8 +18,9 @@ from .bounds import Bounds
 from .lengths import Lengths
 from .requests import Requests
 
-# Only a lookup, or what needs a real token in each row, can gain from knowing more of the values.
-_HELPED = ("ArgMax", "Gather", "ReduceMax", "Softmax", "Sub")
+# A proof that stops at one of these is tried again, assuming more of the inputs' values. They are
+# lookups, or need a real token in each row.
+_RETRIED = ("ArgMax", "Gather", "ReduceMax", "Softmax", "Sub")
 
 
 class Proof(NamedTuple):
@@ -36,7 +37,7 @@ def prove_merging(graph: Graph, config: EngineConfig) -> Proof:
     if obstacle := Merger(config, pad=False).obstacle:
         return Proof("never", obstacle, mixes=True)
     proofs = [_prove(graph, config, None)]
-    if not proofs[0].mixes and proofs[0].reason.startswith(_HELPED):
+    if not proofs[0].mixes and proofs[0].reason.startswith(_RETRIED):
         proofs += [_prove(graph, config, condition) for condition in _conditions(config)]
     return max(proofs, key=lambda proof: get_args(Merging).index(proof.merging))
 

@@ -2,6 +2,8 @@
 
 Where positions meet only as a difference, the terms depend on the distance and the mask alone.
 About twice the root of the length in well-chosen positions then show every distance.
+
+A `square` is a tensor with a value for each query and key, and its `cone` the nodes that make it.
 """
 
 import math

@@ -178,12 +178,12 @@ class Generator(Runner):
         self, requests: list[Request], stream: bool
     ) -> Iterator[tuple[Request, RequestOutput]]:
         """If the reader leaves, or one request fails, the rest are cancelled."""
-        heard: SimpleQueue[tuple[Request, RequestOutput | SerrateError]] = SimpleQueue()
+        outcomes: SimpleQueue[tuple[Request, RequestOutput | SerrateError]] = SimpleQueue()
         unfinished = set(requests)
         try:
-            self.submit(requests, lambda *outcome: heard.put(outcome), stream)
+            self.submit(requests, lambda *outcome: outcomes.put(outcome), stream)
             while unfinished:
-                request, outcome = heard.get()
+                request, outcome = outcomes.get()
                 if isinstance(outcome, SerrateError):
                     raise outcome
                 if outcome.finished:
@@ -196,7 +196,7 @@ class Generator(Runner):
     def _run(self) -> None:
         device = self.model.device
         with torch.cuda.device(device.index if device.type == "cuda" else -1), torch.no_grad():
-            while self._take_news():
+            while self._take_arrivals():
                 try:
                     with exact_arithmetic() if needs_exact_arithmetic() else nullcontext():
                         self._scheduler.step()
@@ -204,7 +204,7 @@ class Generator(Runner):
                     logger.exception("a step of generation failed")
                     self._scheduler.fail_running(EngineError(f"a step failed: {first_line(error)}"))
 
-    def _take_news(self) -> bool:
+    def _take_arrivals(self) -> bool:
         """Whether there is work. If not, the next `submit` starts the loop again."""
         with self._lock:
             arrived, self._arrived = self._arrived, []

@@ -1,1 +1,1 @@
-"""The runners: for a whole graph, and for one with a packed core."""
+"""The runners: `whole.py` for most graphs, and the others for one with a packed core."""
