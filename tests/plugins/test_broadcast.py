@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from support.kernels import op_worker
 from support.kernels.patching import with_constants
 from support.oracles.attention import moved
+from support.tensors import assert_same, floats
 
 ops = torch.ops.tensorrt_llm
 OPERATORS = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": operator.truediv}
@@ -17,17 +18,9 @@ FLOATS = [torch.float32, torch.float16, torch.bfloat16]
 every_operation = pytest.mark.parametrize("name", OPERATORS)
 
 
-def floats(*shape, dtype=torch.float16, seed=0):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(dtype)
-
-
 def expected(name, a, b):
     """The exact answer, by way of fp32, in the type that PyTorch gives."""
     return OPERATORS[name](a.double(), b.double()).float().to(torch.result_type(a, b))
-
-
-def assert_same(found, wanted):
-    torch.testing.assert_close(found, wanted, rtol=0, atol=0, equal_nan=True)
 
 
 def partners(m, n, k, dtype):

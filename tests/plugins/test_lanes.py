@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from support.kernels import op_worker
 from support.oracles import lanes as lane_loops
 from support.oracles.attention import moved
+from support.tensors import assert_same
 
 from serrate.plugins import OPS
 
@@ -23,10 +24,6 @@ def ints(*values, dtype=torch.int32):
 
 def flags(*values):
     return ints(*values, dtype=torch.bool)
-
-
-def assert_same(found, wanted):
-    torch.testing.assert_close(found, wanted, rtol=0, atol=0, equal_nan=True)
 
 
 SCATTER = (ints(0, 0, 0), [ints(1, 1, 2)], ints(5, 6, 7), flags(1, 1, 0))

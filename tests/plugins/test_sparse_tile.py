@@ -6,6 +6,7 @@ import pytest
 import torch
 from support.graphs.small import write_model
 from support.kernels import op_worker
+from support.oracles.jagged import assert_same_bits
 from torch.sparse import _semi_structured_conversions as pytorch
 
 from serrate.engine_builder import build_engine, load_engine
@@ -49,12 +50,6 @@ def expected(x, algorithm):
 def decoded(packed, meta):
     flat = meta.permute(2, 0, 1).reshape(len(packed), -1)
     return pytorch.sparse_semi_structured_to_dense_cutlass(packed, flat)
-
-
-def assert_same_bits(found, wanted):
-    for a, b in zip(found, wanted, strict=True):
-        assert (a.shape, a.dtype) == (b.shape, b.dtype)
-        assert torch.equal(a.contiguous().view(torch.uint8), b.contiguous().view(torch.uint8))
 
 
 @pytest.mark.parametrize("algorithm", ["", BY_MAGNITUDE, CAUSAL])

@@ -5,13 +5,10 @@ import math
 import pytest
 import torch
 from support.oracles.attention import assert_as_accurate
+from support.tensors import floats
 from torch.nn import functional
 
 ops = torch.ops.tensorrt_llm
-
-
-def floats(*shape, dtype=torch.float16, seed=0):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(dtype)
 
 
 def pruned_by_loop(weight):

@@ -49,7 +49,7 @@ def server(chat_engine, controls):
 
 @pytest.fixture
 def client(server):
-    with client_of(server) as client:
+    with server.openai_client() as client:
         yield client
 
 
@@ -58,12 +58,6 @@ def hold(controls):
     (controls / "hold").touch()
     yield controls / "hold"
     (controls / "hold").unlink(missing_ok=True)
-
-
-def client_of(server):
-    http = openai.DefaultHttpxClient(trust_env=False)
-    url = f"http://{server.address}/v1"
-    return openai.OpenAI(base_url=url, api_key="none", max_retries=0, http_client=http)
 
 
 def gauge(server, name):
@@ -292,7 +286,7 @@ def test_front_ends_through_a_kill_a_reload_and_a_stop(chat_engine, tmp_path):
     (tmp_path / "hold").touch()
     with (
         serving(chat_engine, *FLAGS, "--workers=2", controls=tmp_path) as server,
-        client_of(server) as client,
+        server.openai_client() as client,
         ThreadPoolExecutor(1) as pool,
     ):
         # A kept connection would die with its front end.
@@ -317,7 +311,7 @@ def test_a_stream_ends_with_an_error_when_time_is_up_or_the_gpu_is_lost(chat_eng
     (tmp_path / "hold").touch()
     with (
         serving(chat_engine, *FLAGS, "--timeout=1", controls=tmp_path) as server,
-        client_of(server) as client,
+        server.openai_client() as client,
     ):
         late = server.http.post("/v1/completions", json={"prompt": "a", "stream": True})
         last = json.loads(late.text.split("data: ")[-1])

@@ -75,10 +75,9 @@ def token_ids(search):
     return [output.token_ids for output in search.outputs()]
 
 
-def table_model(vocab_size, seed=0, scale=2.0):
+def table_model(vocab_size):
     """Logits that depend on the last token and the length, and are the same in any batch."""
-    generator = torch.Generator().manual_seed(seed)
-    table = torch.randn(61, vocab_size, generator=generator) * scale
+    table = 2 * torch.randn(61, vocab_size, generator=torch.Generator().manual_seed(0))
     return lambda sequences: table[[(each[-1] + 7 * len(each)) % 61 for each in sequences]]
 
 

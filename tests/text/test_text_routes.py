@@ -21,14 +21,8 @@ CLOSE = dict(atol=1e-5, rtol=0)
 
 @pytest.fixture
 def client(server):
-    with client_of(server) as made:
+    with server.openai_client() as made:
         yield made
-
-
-def client_of(server):
-    direct = openai.DefaultHttpxClient(trust_env=False)
-    url = f"http://{server.address}/v1"
-    return openai.OpenAI(base_url=url, api_key="none", max_retries=0, http_client=direct)
 
 
 def embed(client, texts, model=MODEL, **options):
@@ -111,7 +105,7 @@ def test_token_arrays_if_allowed_and_an_embedding_that_is_not_finite(
     write_config(broken, read_config(broken))
     ids = sentence_transformer.tokenizer(TEXTS)["input_ids"]
     with serving(embedder_engine, broken, "--allow-token-arrays") as server:
-        client = client_of(server)
+        client = server.openai_client()
         expected = sentence_transformer.encode(TEXTS, prompt="")
         np.testing.assert_allclose(embed(client, ids), expected, **CLOSE)
         for bad, words in (([999], "holds 999"), ([[1.5]], "holds 1.5"), ([3] * 33, "has 33 ids")):

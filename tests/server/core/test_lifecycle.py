@@ -4,7 +4,7 @@ import json
 import select
 import shutil
 import time
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 import httpx
 import numpy as np
@@ -14,6 +14,7 @@ from support.servers.serving import (
     assert_error,
     binary_outputs,
     engine_from_text,
+    holding,
     json_request,
     reply_on,
     serving,
@@ -33,17 +34,9 @@ def waiting(server):
     return server.metric("waiting_requests", model="dense")
 
 
-@contextmanager
 def held(server, controls):
     """Inside, the engine is busy with a request for the value 1, whose connection is given."""
-    (controls / "runs").write_text("")
-    (controls / "hold").touch()
-    try:
-        running = server.send("dense", x(1))
-        wait_until((controls / "runs").read_text)
-        yield running
-    finally:
-        (controls / "hold").unlink()
+    return holding(controls, lambda: server.send("dense", x(1)))
 
 
 @pytest.fixture(scope="module", params=[1, 2], ids=["one process", "two front ends"])

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import tritonclient.grpc as triton
 from grpc import StatusCode
-from support.servers.serving import datatype_of, serving, wait_until
+from support.servers.serving import datatype_of, holding, serving, wait_until
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from serrate.server.core.errors import RequestError
@@ -75,14 +75,8 @@ def assert_refused(call, code, *words):
 @contextmanager
 def held(server, controls):
     """Keeps a run of `dense` under way, so that what is sent meanwhile has to wait."""
-    (controls / "runs").write_text("")
-    (controls / "hold").touch()
-    try:
-        first = send(server, message("dense"))
-        wait_until((controls / "runs").read_text)
+    with holding(controls, lambda: send(server, message("dense"))) as first:
         yield
-    finally:
-        (controls / "hold").unlink()
     assert first.result().raw_output_contents == [(2 * X).tobytes()]
 
 

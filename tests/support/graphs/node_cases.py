@@ -76,12 +76,12 @@ def assert_published(got, wanted, case):
     )
 
 
-def engine_outcome(case, folder, backend="torch"):
+def engine_outcome(case, folder):
     """With no check, which would turn a wrong answer into a refusal. Raises if one is wrong."""
     onnx.save(case.model, folder / "case.onnx")
     names = [value.name for value in case.model.graph.input]
     try:
-        engine = load_engine(build_engine(folder / "case.onnx", backend=backend, no_check=True))
+        engine = load_engine(build_engine(folder / "case.onnx", backend="torch", no_check=True))
         results = [
             engine.run(dict(zip(names, map(as_array, inputs), strict=True)))
             for inputs, _ in case.data_sets

@@ -29,12 +29,12 @@ DECODERS = {
 }
 
 
-def decoder_model(kind, attn_implementation="eager", **overrides):
+def decoder_model(kind, **overrides):
     import transformers as hf
 
     name, fields = DECODERS[kind]
     model_class = getattr(hf, name)
-    config = model_class.config_class(**fields | overrides, attn_implementation=attn_implementation)
+    config = model_class.config_class(**fields | overrides, attn_implementation="eager")
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         model = model_class(config).eval()
@@ -58,19 +58,15 @@ class Forward(torch.nn.Module):
         return self.model(input_ids, attention_mask=attention_mask, use_cache=False, **more).logits
 
 
-def export_forward(model, path, dynamo=False):
+def export_forward(model, path):
     ids = torch.arange(18).reshape(2, 9) + 3
     inputs = {"input_ids": ids, "attention_mask": (ids < 19).long()}
     axes = {name: {0: "batch", 1: "length"} for name in inputs}
     if model.config.is_encoder_decoder:
         inputs["decoder_input_ids"] = ids[:, :5].clone()
         axes["decoder_input_ids"] = {0: "batch", 1: "decoder_length"}
-    shapes = {"dynamic_shapes" if dynamo else "dynamic_axes": axes}
-    return export(Forward(model), path, dynamo, inputs, ["logits"], **shapes)
+    return export(Forward(model), path, False, inputs, ["logits"], dynamic_axes=axes)
 
 
-def decoder_onnx(kind, dynamo=False, attn_implementation="eager"):
-    return cached_onnx(
-        f"decoder-{kind}-{attn_implementation}-{'dynamo' if dynamo else 'traced'}",
-        lambda path: export_forward(decoder_model(kind, attn_implementation), path, dynamo),
-    )
+def decoder_onnx(kind):
+    return cached_onnx(f"decoder-{kind}", lambda path: export_forward(decoder_model(kind), path))

@@ -49,6 +49,12 @@ class Server:
         body, headers = binary_request(arrays, parameters={"binary_data_output": True})
         return binary_outputs(self.infer(model, content=body, headers=headers))
 
+    def openai_client(self):
+        import openai
+
+        http, url = openai.DefaultHttpxClient(trust_env=False), f"http://{self.address}/v1"
+        return openai.OpenAI(base_url=url, api_key="none", max_retries=0, http_client=http)
+
     def connect(self):
         return socket.create_connection(("127.0.0.1", self.http.base_url.port), timeout=60)
 
@@ -138,6 +144,19 @@ def serving(*arguments, wait=True, controls=None):
             finally:
                 process.kill()
         assert "Traceback" not in log.read_text(), log.read_text()
+
+
+@contextmanager
+def holding(controls, send):
+    """Inside, the engine is busy with the request that `send` makes. Gives what that returns."""
+    (controls / "runs").write_text("")
+    (controls / "hold").touch()
+    try:
+        sent = send()
+        wait_until((controls / "runs").read_text)
+        yield sent
+    finally:
+        (controls / "hold").unlink()
 
 
 def engine_from_text(folder, name, text, **options):
