@@ -109,8 +109,8 @@ def _linear_terms(dim: Dim) -> list[tuple[str, int]] | None:
     return [(part.name if part.is_Symbol else "", int(factor)) for part, factor in terms]
 
 
-def size_of(dim: Dim | str, sizes: Sizes) -> int:
-    """`dim` may be text, as a config holds it."""
+def size_of(dim: Dim, sizes: Sizes) -> int:
+    """It also takes the text that a config holds for a dimension."""
     dim = parse_dim(dim) if isinstance(dim, str) else dim
     if isinstance(dim, int):
         return dim
@@ -121,5 +121,5 @@ def size_of(dim: Dim | str, sizes: Sizes) -> int:
     return int(dim.xreplace({s: sympy.Integer(sizes[s.name]) for s in dim.free_symbols}))
 
 
-def shape_at(shape: Iterable[Dim | str], sizes: Sizes) -> tuple[int, ...]:
+def shape_at(shape: Iterable[Dim], sizes: Sizes) -> tuple[int, ...]:
     return tuple(size_of(dim, sizes) for dim in shape)

@@ -10,11 +10,7 @@ from onnx import GraphProto, NodeProto, helper, numpy_helper
 
 from ..errors import BuildError, first_line
 from ..format.dtypes import FP32
-from ..graph.control_flow import (
-    attributes_of,
-    constant_of,
-    standard_nodes,
-)
+from ..graph.control_flow import attributes_of, constant_of, standard_nodes
 from ..graph.walk import OPEN_END
 
 OLDEST_OPSET = 11

@@ -10,15 +10,7 @@ import numpy as np
 from ...format.dims import is_static
 from ...format.dtypes import INT32
 from ...graph.ir import Graph, Node, Tensor
-from ...graph.walk import (
-    Declined,
-    axes_of,
-    is_constant,
-    origin,
-    present,
-    producer,
-    scalar_of,
-)
+from ...graph.walk import Declined, axes_of, is_constant, origin, present, producer, scalar_of
 from ...graph.writer import Writer, operands
 from .layers import Results
 from .rotary import rotated, waves_at
