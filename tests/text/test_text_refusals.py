@@ -3,6 +3,7 @@
 import json
 import logging
 import shutil
+import sys
 
 import pytest
 import torch
@@ -151,6 +152,13 @@ def test_a_text_model_with_another_head_is_told_both_ways_on(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(BuildError, match=r"give --pooling.*another task.*export it to ONNX"):
         build_engine(tmp_path)
+
+
+def test_a_hub_name_without_the_extra_names_it(monkeypatch):
+    for package in ("huggingface_hub", "sentence_transformers"):
+        monkeypatch.setitem(sys.modules, package, None)
+    with pytest.raises(BuildError, match=r"'owner/name' is not a file.*install 'serrate\[text\]'"):
+        build_engine("owner/name")
 
 
 def test_a_failed_export_prints_one_line(tmp_path, capfd):

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
+from importlib.util import find_spec
 from pathlib import Path, PurePosixPath
 from typing import Any, get_args
 
@@ -15,6 +16,16 @@ _JSON = ("config.json", "modules.json", "config_sentence_transformers.json", "*.
 _JSON += ("sentence_*_config.json", "tokenizer.json", "tokenizer_config.json", "vocab.json")
 _JSON += ("special_tokens_map.json", "added_tokens.json")
 _TEXT = ("vocab.txt", "merges.txt")
+
+
+def require_package(package: str, model: str | None) -> None:
+    """Names the extra that has `package`. With no `model`, it is `--tokenizer` that needs it."""
+    if find_spec(package) is None:
+        what = f"{model!r} is not a file, and building from a hub name or a model's folder"
+        raise BuildError(
+            f"{what if model else '--tokenizer'} needs more packages; "
+            "run: pip install 'serrate[text]'"
+        )
 
 
 def read_json(model: str, name: str, subfolder: str = "") -> Any:
@@ -130,6 +141,7 @@ def _plain_types(annotation: Any) -> set[Any]:
 
 
 def _download(model: str, name: str) -> Path | None:
+    require_package("huggingface_hub", model)
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
     from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 

@@ -2,14 +2,13 @@
 
 import logging
 import os
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ...errors import BuildError
 from ...options import SHAPE_OPTIONS, BuildOptions, flag_of
 from ..names import is_text_model, refuse_wrong_tokenizer
-from .files import clean_copy
+from .files import clean_copy, require_package
 from .vetting import vet
 
 if TYPE_CHECKING:
@@ -63,12 +62,7 @@ def load_text_model(model: str, options: BuildOptions, scratch: Path) -> "TextMo
 
 
 def _refuse_flags(model: str, options: BuildOptions) -> None:
-    if find_spec("sentence_transformers") is None:
-        what = f"{model!r} is not a file, and building from a hub name or a model's folder"
-        raise BuildError(
-            f"{what if options.tokenizer is None else '--tokenizer'} needs more packages; run "
-            "pip install '.[text]' in Serrate's folder"
-        )
+    require_package("sentence_transformers", model if options.tokenizer is None else None)
     if options.tokenizer is not None:
         if is_text_model(model):
             raise BuildError(
