@@ -1,6 +1,7 @@
 """The repository of the process that owns the engines. It loads them, and keeps the statistics."""
 
 import asyncio
+import atexit
 import gc
 import logging
 import threading
@@ -48,6 +49,8 @@ class Engines(Repository["EngineHost"]):
         # A full collection would otherwise walk the libraries' objects, and stall every request.
         gc.collect()
         gc.freeze()
+        # Triton 3.9 reports frozen objects as leaks when Python exits.
+        atexit.register(gc.unfreeze)
         for name in self.folders:
             try:
                 self.loaded[name] = self._load(name)

@@ -3,6 +3,8 @@
 import json
 import select
 import shutil
+import subprocess
+import sys
 import time
 from contextlib import suppress
 
@@ -292,3 +294,17 @@ def test_health_and_other_models_answer_during_a_long_run(server):
         assert server.run("dense", x(3))["y"][0, 0] == 6
     assert select.select([slow], [], [], 0)[0] == []
     assert binary_outputs(reply_on(slow))["y"] == 1024
+
+
+def test_no_object_stays_frozen_at_exit():
+    code = """
+import atexit, gc
+from serrate.server.core.engines import Engines
+from serrate.server.core.settings import Settings
+atexit.register(lambda: print(gc.get_freeze_count()))
+Engines({}, Settings("cpu", 2**20, 4, 60, None)).load_all()
+print(gc.get_freeze_count())
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    serving, at_exit = map(int, done.stdout.split())
+    assert serving > 0 and at_exit == 0
