@@ -37,6 +37,7 @@ from .passes.tables import quantize_tables
 from .plan_file import StagedPlan, compile_plan, refuse_plugins, staged_plan
 from .quantization.layers import store_layers
 from .quantization.stage import quantize, refuse_quantization, timed_rows
+from .quantization.verify import verify_halves
 from .sources.names import default_target, refuse_wrong_path
 from .sources.source import Source, read_model
 
@@ -137,6 +138,8 @@ def _write_graph(source: Source, backend: Backend, staging: Path) -> Draft:
     notes += [*pruning, *answers.notes, *scaled, *packed]
     config = replace(rewritten.config, precision=precision, check=answers.record, notes=notes)
     config = replace(config, quantization=quantized.kind)
+    if not alone:
+        config.notes += verify_halves(staging, config, quantized.unrounded, device)
     if not options.no_check:
         write_cases(answers.cases, config, staging / folder.CASES, answers.long)
     at_limits = source.onnx_file if options.samples is None else None

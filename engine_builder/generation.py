@@ -27,6 +27,7 @@ from .passes.generation.decoder import Decoder, derive_decoder
 from .passes.precision import lower_precision
 from .quantization.layers import store_layers
 from .quantization.stage import quantize
+from .quantization.verify import verify_halves
 from .sources.generation.files import START_TOKENS, GenerationFiles
 
 DEFAULT_SEQUENCES = 256
@@ -86,6 +87,7 @@ def write_generator(
         generation=config,
         quantization=quantized.kind,
     )
+    whole.notes += verify_halves(staging, whole, quantized.unrounded, device)
     if answers.cases:
         write_cases(answers.cases, whole, staging / folder.CASES)
     return Draft(staging, whole, answers.cases, None, None)

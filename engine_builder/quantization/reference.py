@@ -14,8 +14,8 @@ from ..errors import CheckError, InvalidInputs
 from ..format.cases import worst_errors
 from ..format.dtypes import FP32, INT64, is_float
 from ..graph.edit import Editor, copy_graph, set_input, tidy
-from ..graph.ir import Graph, Tensor
-from ..graph.quantized_weights import depth_axis
+from ..graph.ir import Graph, Node, Tensor
+from ..graph.quantized_weights import LEAST_SCALE, depth_axis
 from ..graph.rounding import fake_fp8, fake_int8, row_peaks
 from ..graph.walk import OPEN_END
 from .layers import Layer
@@ -24,6 +24,8 @@ from .layers import Layer
 _MOST_ROWS = 128
 # About what one layer's rounding does. A few outputs may show less drift by luck.
 _LEAST_ALLOWED = {"fp8": 0.05, "int8": 0.02}
+# The most that rounding moves a weight, as a share of the largest for its output.
+_HALF_STEPS = {"fp8": 1 / 16, "int8": 1 / 126}
 
 
 class Activations(NamedTuple):
@@ -32,9 +34,9 @@ class Activations(NamedTuple):
     rows: np.ndarray
 
 
-def _inputs_in(graph: Graph, layers: Sequence[Layer]) -> list[Tensor]:
+def _nodes_in(graph: Graph, layers: Sequence[Layer]) -> list[Node]:
     nodes = {node.name: node for node in graph.nodes}
-    return [nodes[layer.name].inputs[0] for layer in layers]
+    return [nodes[layer.name] for layer in layers]
 
 
 def activations(
@@ -43,7 +45,7 @@ def activations(
     """What each layer reads. Only so much leaves ONNX Runtime, as samples may be large."""
     graph = copy_graph(source)
     editor, shown = Editor(graph), {}
-    read = _inputs_in(graph, layers)
+    read = [node.inputs[0] for node in _nodes_in(graph, layers)]
     for layer, x in zip(layers, read, strict=True):
         if x.name not in shown:
             shown[x.name] = _summary(editor, editor.cast(x, FP32), layer.codes.values.shape[1])
@@ -78,46 +80,78 @@ def _summary(editor: Editor, x: Tensor, depth: int) -> tuple[Tensor, Tensor]:
     return row_peaks(editor, rows), editor.add("Slice", [rows, *bounds, step], FP32, None)
 
 
-def _rounding(source: Graph, layers: Sequence[Layer]) -> Graph:
-    """The source, with these layers fake-quantized. `Reference` will widen the rest to fp32."""
+def _with_rounded_weights(source: Graph, layers: Sequence[Layer]) -> Graph:
+    """`Reference` will widen the rest to fp32."""
     graph = copy_graph(source)
-    editor, nodes = Editor(graph), {node.name: node for node in graph.nodes}
-    rounded, weights = {}, {}
-    for layer, x in zip(layers, _inputs_in(graph, layers), strict=True):
-        node, codes = nodes[layer.name], layer.codes
-        if (
-            key := (x.name, layer.input_scale, layer.zero_point, id(layer.smoothing))
-        ) not in rounded:
-            wide = layer.smoothed(editor, editor.cast(x, FP32))
-            rounded[key] = (
-                fake_fp8(editor, wide, layer.input_scale)
-                if codes.kind == "fp8"
-                else fake_int8(editor, wide, layer.zero_point)
-            )
-        if id(codes) not in weights:
-            matrix = codes.decoded()
-            weights[id(codes)] = editor.constant(matrix if depth_axis(node) else matrix.T)
-        set_input(node, 0, rounded[key])
-        set_input(node, 1, weights[id(codes)])
+    editor, inputs, weights = Editor(graph), {}, {}
+    for layer, node in zip(layers, _nodes_in(graph, layers), strict=True):
+        if (key := (node.inputs[0].name, id(layer.smoothing))) not in inputs:
+            inputs[key] = layer.smoothed(editor, editor.cast(node.inputs[0], FP32))
+        if id(layer.codes) not in weights:
+            matrix = _rounded_weight(layer)
+            weights[id(layer.codes)] = editor.constant(matrix if depth_axis(node) else matrix.T)
+        set_input(node, 0, inputs[key])
+        set_input(node, 1, weights[id(layer.codes)])
     tidy(graph)
     return graph
 
 
-def quantized_answers(source: Graph, layers: Sequence[Layer], answers: Answers) -> Answers:
-    """`answers` are the source's. The result has the fake-quantized one's, and notes the drift."""
-    kind, cases, long = layers[0].codes.kind, answers.cases, answers.long
-    if not cases:
-        note = f"quantization: how far {kind} moves the outputs was not measured (--no-check)"
-        return replace(answers, notes=[*answers.notes, note])
-    reference = Reference(_rounding(source, layers), measure_peaks=False)
+def _rounded_weight(layer: Layer) -> np.ndarray:
+    """The reference shares the engine's codes, so wrong ones would pass for drift."""
+    found, wanted = layer.codes.decoded(), layer.matrix.astype(FP32, copy=False)
+    allowed = np.abs(wanted).max(1) * _HALF_STEPS[layer.codes.kind] + LEAST_SCALE
+    if not (np.abs(found - wanted).max(1) <= allowed).all():
+        raise CheckError(
+            f"the {layer.codes.kind} weight of {layer.name!r} is further from the source's than "
+            "rounding explains; leave out --quantization"
+        )
+    return found
+
+
+def _round_inputs(graph: Graph, layers: Sequence[Layer]) -> None:
+    editor, rounded = Editor(graph), {}
+    for layer, node in zip(layers, _nodes_in(graph, layers), strict=True):
+        x = node.inputs[0]
+        if (key := (x.name, layer.input_scale, layer.zero_point)) not in rounded:
+            rounded[key] = (
+                fake_fp8(editor, x, layer.input_scale)
+                if layer.codes.kind == "fp8"
+                else fake_int8(editor, x, layer.zero_point)
+            )
+        set_input(node, 0, rounded[key])
+    tidy(graph)
+
+
+def _answers_of(graph: Graph, answers: Answers, kind: str) -> Answers:
+    """For the same inputs."""
+    reference, long = Reference(graph, measure_peaks=False), answers.long
     try:
-        found = [reference(case.inputs) for case in cases]
+        cases = [replace(case, expected=reference(case.inputs)) for case in answers.cases]
         if long is not None:
             results = reference(long.inputs).items()
             long = replace(long, expected={name: long.kept_of(name, x) for name, x in results})
     except InvalidInputs as error:
         raise CheckError(f"the model fails in {kind} ({error}); leave out --quantization") from None
-    drifts, errors, notes = worst_errors(cases, found), {}, list(answers.notes)
+    return replace(answers, cases=cases, long=long)
+
+
+def quantized_answers(
+    source: Graph, layers: Sequence[Layer], answers: Answers
+) -> tuple[Answers, Answers | None]:
+    """From the source's `answers`: the fake-quantized one's, and those with only weights rounded.
+
+    The first notes the drift, and allows for it.
+    """
+    kind = layers[0].codes.kind
+    if not answers.cases:
+        note = f"quantization: how far {kind} moves the outputs was not measured (--no-check)"
+        return replace(answers, notes=[*answers.notes, note]), None
+    graph = _with_rounded_weights(source, layers)
+    unrounded = _answers_of(graph, answers, kind)
+    _round_inputs(graph, layers)
+    rounded = _answers_of(graph, answers, kind)
+    found = [case.expected for case in rounded.cases]
+    drifts, errors, notes = worst_errors(answers.cases, found), {}, list(answers.notes)
     for name, error in answers.record.errors.items():
         errors[name] = with_drift(error, drifts[name], _LEAST_ALLOWED[kind])
         moves = f"moves {name} by" if is_float(found[0][name].dtype) else f"changes, of {name},"
@@ -126,7 +160,6 @@ def quantized_answers(source: Graph, layers: Sequence[Layer], answers: Answers) 
             "model"
         )
     record = replace(answers.record, errors=errors)
-    if long is not None and record.long is not None:
+    if answers.long is not None and record.long is not None:
         record = replace(record, long=replace(record.long, errors=long_allowances(errors)))
-    cases = [replace(case, expected=each) for case, each in zip(cases, found, strict=True)]
-    return replace(answers, cases=cases, long=long, record=record, notes=notes)
+    return replace(rounded, record=record, notes=notes), unrounded

@@ -28,6 +28,8 @@ logger = logging.getLogger("serrate")
 class Quantized(NamedTuple):
     layers: list[Layer]
     answers: Answers
+    # Those with only the weights rounded, for `verify_halves`.
+    unrounded: Answers | None = None
 
     @property
     def kind(self) -> str:
@@ -84,7 +86,7 @@ def quantize(
         logger.warning("no layer gains from %s; --quantized-layers all overrules that", kind)
         return Quantized([], answers)
     note_input_scales(layers)
-    return Quantized(layers, quantized_answers(source, layers, answers))
+    return Quantized(layers, *quantized_answers(source, layers, answers))
 
 
 def timed_rows(limits: Limits, options: BuildOptions) -> Callable[[Layer], int]:
