@@ -135,6 +135,15 @@ def test_runs_beside_a_slow_probe_are_replaced(monkeypatch):
         median_of([1, 1] + [4] * 6)
 
 
+@pytest.mark.parametrize(
+    ("times", "found"), [([1.1], 1.1), ([1.5, 1.2], 1.2), ([1.5, 1.4, 1], 1), ([4, 4, 4], 4)]
+)
+def test_a_probe_is_slow_only_if_no_rest_helps(monkeypatch, times, found):
+    monkeypatch.setattr(spells, "_quickest", mock.Mock(value=1.0))
+    monkeypatch.setattr(spells, "_matmul_milliseconds", matmuls := mock.Mock(side_effect=times))
+    assert spells.probe() == found and matmuls.call_count == len(times)
+
+
 def test_a_ratio_is_shown_and_a_wrong_output_gets_no_time():
     rows = [
         {"job": "a", "workload": "1 x 128", "contender": "torch.compile", "median_us": 600},

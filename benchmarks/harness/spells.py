@@ -10,12 +10,12 @@ import torch
 
 from .job import Row
 
-# In a spell the matrix rate falls to a half or less. The power limit alone takes up to a sixth.
+# In a spell the matrix rate falls to a half or less.
 _SLOW = 1.3
 _SPARE_RUNS = 4
 _SIDE, _MATMULS = 4096, 8
-# Lets the clock recover from the work before.
-_REST_SECONDS = 0.02
+# The power limit lowers the clock too, and more after long work. Unlike a spell, it ends in a rest.
+_REST_SECONDS = (0.02, 0.3, 1)
 # The quickest probe so far, which the forked jobs share.
 _quickest = multiprocessing.RawValue("d", math.inf)
 
@@ -29,20 +29,29 @@ def _matrices() -> torch.Tensor:
     return torch.randn(3, _SIDE, _SIDE, dtype=torch.bfloat16, device="cuda")
 
 
-def probe() -> float:
-    """The milliseconds of a few matmuls."""
+def _matmul_milliseconds(rest: float) -> float:
     left, right, result = _matrices()
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     torch.cuda.synchronize()
-    time.sleep(_REST_SECONDS)
+    time.sleep(rest)
     for count in range(_MATMULS + 1):
         torch.mm(left, right.T, out=result)
         if not count:
             start.record()
     end.record()
     end.synchronize()
-    _quickest.value = min(_quickest.value, start.elapsed_time(end))
     return start.elapsed_time(end)
+
+
+def probe() -> float:
+    """The milliseconds of a few matmuls, after the first rest that leaves them quick."""
+    taken = math.inf
+    for rest in _REST_SECONDS:
+        taken = _matmul_milliseconds(rest)
+        _quickest.value = min(_quickest.value, taken)
+        if taken <= _SLOW * _quickest.value:
+            break
+    return taken
 
 
 def calibrate() -> None:
