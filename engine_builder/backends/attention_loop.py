@@ -35,6 +35,8 @@ from .program import Step
 _FEWEST_QUERIES = 256
 # The bias is stored for every distance at which it changes.
 _LONGEST_REACH = 2**14
+# Adding to a sequence copies its list of tensors, so one list of all blocks takes quadratic time.
+_GROUP = 256
 
 # An entry of `blocks` is a range of q's rows, a range of `rows` that lists the keys, and a count
 # of sequences. A run that is one block skips the loop and its copies. Each operator is spelled
@@ -45,7 +47,8 @@ attention (float[] q, float[] k, float[] v, int64[] blocks, int64[] rows, bool i
            float[] band, int64 least, int64 most) => (float[] out)
 <int64 top = {0}, int64[1] zero = {0}, int64[1] one = {1}, int64[1] two = {2}, int64[1] three = {3},
  int64[1] four = {4}, int64[2] across = {1, -1}, int64[2] down = {-1, 1},
- int64[2] joined = {-1, $width}, int64[3] by_head = {-1, $heads, $head_size}> {
+ int64[2] joined = {-1, $width}, int64[3] by_head = {-1, $heads, $head_size},
+ int64 group_size = {$group}, int64 group_rest = {$rest}, int64[1] group_length = {$group}> {
   only = Gather(blocks, top)
   sequences = Gather(only, four)
   dense = Concat <axis = 0> (sequences, joined)
@@ -53,32 +56,45 @@ attention (float[] q, float[] k, float[] v, int64[] blocks, int64[] rows, bool i
     $whole
   }, else_branch = in_blocks () => (float[] all) {
     sizes = Shape(blocks)
-    trips = Gather(sizes, top)
+    total = Gather(sizes, top)
+    padded = Add(total, group_rest)
+    groups = Div(padded, group_size)
     none = SequenceEmpty()
-    results = Loop(trips, "", none) <body = each (int64 i, bool go, seq(float[]) earlier)
-                                               => (bool again, seq(float[]) parts) {
-      again = Identity(go)
-      block = Gather(blocks, i)
-      first = Gather(block, zero)
-      end = Gather(block, one)
-      first_key = Gather(block, two)
-      key_end = Gather(block, three)
-      queries = Slice(q, first, end)
-      has_keys = Less(first_key, key_end)
-      part = If(has_keys) <then_branch = attend () => (float[] attended) {
-        query_rows = Slice(rows, first, end)
-        key_rows = Slice(rows, first_key, key_end)
-        keys = Gather(k, key_rows)
-        values = Gather(v, key_rows)
-        count = Gather(block, four)
-        shape = Concat <axis = 0> (count, joined)
-        $block
-      }, else_branch = keyless () => (float[] zeros) {
-        by_row = Reshape(queries, by_head)
-        size = Shape(by_row)
-        zeros = ConstantOfShape(size)
+    results = Loop(groups, "", none) <body = each_group (int64 g, bool on, seq(float[]) before)
+                                                      => (bool onward, seq(float[]) after) {
+      onward = Identity(on)
+      start = Mul(g, group_length)
+      stop = Add(start, group_length)
+      group = Slice(blocks, start, stop)
+      group_shape = Shape(group)
+      trips = Gather(group_shape, top)
+      pieces = Loop(trips, "", none) <body = each (int64 i, bool go, seq(float[]) earlier)
+                                                => (bool again, seq(float[]) parts) {
+        again = Identity(go)
+        block = Gather(group, i)
+        first = Gather(block, zero)
+        end = Gather(block, one)
+        first_key = Gather(block, two)
+        key_end = Gather(block, three)
+        queries = Slice(q, first, end)
+        has_keys = Less(first_key, key_end)
+        part = If(has_keys) <then_branch = attend () => (float[] attended) {
+          query_rows = Slice(rows, first, end)
+          key_rows = Slice(rows, first_key, key_end)
+          keys = Gather(k, key_rows)
+          values = Gather(v, key_rows)
+          count = Gather(block, four)
+          shape = Concat <axis = 0> (count, joined)
+          $block
+        }, else_branch = keyless () => (float[] zeros) {
+          by_row = Reshape(queries, by_head)
+          size = Shape(by_row)
+          zeros = ConstantOfShape(size)
+        }>
+        parts = SequenceInsert(earlier, part)
       }>
-      parts = SequenceInsert(earlier, part)
+      together = ConcatFromSequence <axis = 0> (pieces)
+      after = SequenceInsert(before, together)
     }>
     all = ConcatFromSequence <axis = 0> (results)
   }>
@@ -202,7 +218,7 @@ def _loop_graph(heads: int, head_size: int, scale: float, biased: bool) -> Graph
         return _ATTEND.substitute(operands, **sizes, scale=f"{scale:.9e}", bias=bias, biased=last)
 
     block = attend({name: name for name in _WHOLE})
-    text = _LOOP.substitute(sizes, whole=attend(_WHOLE), block=block)
+    text = _LOOP.substitute(sizes, whole=attend(_WHOLE), block=block, group=_GROUP, rest=_GROUP - 1)
     return graph_from_model(onnx.parser.parse_model(text), Path())
 
 

@@ -60,6 +60,15 @@ def test_holes_and_any_cut_into_blocks(encoder, scores, monkeypatch):
     assert not found[both["attention_mask"] == 0].any()
 
 
+@pytest.mark.parametrize("more", [0, 1, attention_loop._GROUP + 5])
+def test_more_blocks_than_one_group_holds(more, tmp_path):
+    model, rows = Toy(scores=one_way_bias), attention_loop._GROUP + more
+    path = export(model, tmp_path / "model.onnx")
+    with engine_of(path, tmp_path, "onnxruntime", max_batch_size=rows, max_seq_len=50) as engine:
+        assert steps_of(engine) == ["listing", "If"]
+        assert_agrees(engine, model, right_padded([2 + row % 3 for row in range(rows)], 0))
+
+
 def as_arrays(batch):
     return {name: tensor.numpy() for name, tensor in batch.items()}
 
