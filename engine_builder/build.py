@@ -128,7 +128,9 @@ def _write_graph(source: Source, backend: Backend, staging: Path) -> Draft:
         require_kernels(device)
     answers = reference_answers(source, unpruned, rewritten, precision, device)
     rows_of = timed_rows(rewritten.config.limits, options)
-    quantized = quantize(rewritten.graph, answers, options, rows_of, precision, device)
+    quantized = quantize(
+        rewritten.graph, answers, options, rows_of, precision, device, rewritten.repeats
+    )
     answers = quantized.answers
     scaled = set_precision(rewritten, precision, answers.peaks)
     store_layers(rewritten.graph, quantized.layers)

@@ -58,7 +58,13 @@ def write_generator(
         (staging / folder.TOKENIZER).write_text(files.tokenizer, encoding="utf-8")
     answers = generation_answers(source, config, decoder.reach, precision, device, options)
     quantized = quantize(
-        decoder.graph, answers, options, lambda _: config.max_num_tokens, precision, device
+        decoder.graph,
+        answers,
+        options,
+        lambda _: config.max_num_tokens,
+        precision,
+        device,
+        decoder.repeats,
     )
     answers = quantized.answers
     scaled = lower_precision(decoder.graph, PRECISIONS[precision], answers.peaks)

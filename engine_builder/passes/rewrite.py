@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ..analysis.jagged import declare_jagged, declared_rules, describe_jagged
 from ..analysis.limits import limits_from_graph
@@ -31,7 +31,7 @@ from .qdq import Pairs, spell_out_pairs
 from .regroup import drop_detours
 from .reshapes import collapse_layouts
 from .sequence_limits import limit_sequences
-from .simplify import simplify
+from .simplify import Repeats, simplify
 from .watch_values import watch_computed_values
 
 logger = logging.getLogger("serrate")
@@ -45,6 +45,7 @@ class Rewritten:
     keeps: list[Tensor]
     # What became of the file's Q/DQ pairs, if they were spelled out.
     pairs: Pairs | None = None
+    repeats: Repeats = field(default_factory=dict)
 
 
 def rewrite_source(
@@ -60,7 +61,8 @@ def rewrite_source(
     declared = declare_jagged(
         graph, [options.jagged] if isinstance(options.jagged, str) else options.jagged
     )
-    caps = simplify(graph)
+    repeats: Repeats = {}
+    caps = simplify(graph, repeats)
     pairs = spell_out_pairs(graph, not options.no_fusion)
     dims = input_dims(graph)
     inputs, outputs = ([_info(t, dims) for t in side] for side in (graph.inputs, graph.outputs))
@@ -119,7 +121,7 @@ def rewrite_source(
         versions=installed_versions(),
     )
     keeps = unique(layer.keep for layer in fusion.layers if layer.keep is not None)
-    return Rewritten(graph, config, keeps, pairs)
+    return Rewritten(graph, config, keeps, pairs, repeats)
 
 
 def _right_padded_rule(graph: Graph, padding: Padding | None, rules: list[ValueRule]) -> ValueRule:

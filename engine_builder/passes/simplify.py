@@ -46,10 +46,15 @@ _SMALL = 4096
 _LARGEST = float(np.finfo(FP16).max)
 # What exporters write for `any()`.
 _ANY = RESHAPES | COMPARISONS | {"Cast", "ReduceMax", "ReduceSum"}
+# A node's name -> those of the nodes that computed the same, and were dropped for it.
+Repeats = dict[str, list[str]]
 
 
-def simplify(graph: Graph) -> dict[str, int]:
-    """Returns the most that an input dimension can be, where it slices a constant."""
+def simplify(graph: Graph, repeats: Repeats | None = None) -> dict[str, int]:
+    """Returns the most that an input dimension can be, where it slices a constant.
+
+    It fills `repeats`, for a caller that must find a node's doubles in the source.
+    """
     write = Writer(graph)
     editor, inference = write.editor, write.inference
     outputs = {tensor.name for tensor in graph.outputs}
@@ -89,6 +94,8 @@ def simplify(graph: Graph) -> dict[str, int]:
             redirect(result, sizes)
         elif not _fold(node, graph, editor) and not node.op.startswith(RANDOM):
             twin = seen.setdefault(_identity(node), node)
+            if repeats is not None and twin is not node:
+                repeats.setdefault(twin.name, []).append(node.name)
             for old, new in zip(node.outputs, twin.outputs, strict=True):
                 if old is not new:
                     redirect(old, new)

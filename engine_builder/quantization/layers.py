@@ -21,6 +21,7 @@ from ..graph.quantized_weights import (
 )
 from ..graph.walk import Declined, is_constant, is_constant_row, present
 from ..passes.precision import INPUT_SCALE
+from ..passes.simplify import Repeats
 
 # The reason why layers stay wide -> their names.
 Left = defaultdict[str, list[str]]
@@ -32,6 +33,8 @@ class Layer:
     node: Node
     source: Node
     codes: Codes
+    # The source's other matmuls that compute the same. The engine has one node for all.
+    repeats: Sequence[str] = ()
     input_scale: float | None = None
     zero_point: int = MIDDLE
     # What each column of the input is multiplied by, and the weight divided by.
@@ -67,7 +70,7 @@ def matrix_of(matmul: Node) -> np.ndarray:
 
 
 def find_layers(
-    graph: Graph, source: Graph, kind: str, device: torch.device
+    graph: Graph, source: Graph, kind: str, device: torch.device, repeats: Repeats
 ) -> tuple[list[Layer], Left]:
     """`graph` is `source` after the rewrites, which fold whatever computes a weight."""
     originals = {node.name: node for node in source.nodes}
@@ -79,7 +82,8 @@ def find_layers(
                 known[key] = encoded(matrix_of(node), kind, device)
             if not np.isfinite(known[key].scales).all():
                 raise Declined("the weight is not finite")
-            layers.append(Layer(node, original, known[key]))
+            others = [name for name in repeats.get(node.name, ()) if name in originals]
+            layers.append(Layer(node, original, known[key], others))
         except Declined as reason:
             left[str(reason)].append(node.name)
     return layers, left

@@ -34,9 +34,12 @@ class Activations(NamedTuple):
     rows: np.ndarray
 
 
-def _nodes_in(graph: Graph, layers: Sequence[Layer]) -> list[Node]:
+def _nodes_in(graph: Graph, layers: Sequence[Layer]) -> list[tuple[Layer, Node]]:
+    """Each layer with each of its matmuls in a copy of the source."""
     nodes = {node.name: node for node in graph.nodes}
-    return [nodes[layer.name] for layer in layers]
+    named = [(layer, name) for layer in layers for name in (layer.name, *layer.repeats)]
+    # A repeat that no output needs may be gone.
+    return [(layer, nodes[name]) for layer, name in named if name in nodes]
 
 
 def activations(
@@ -45,7 +48,7 @@ def activations(
     """What each layer reads. Only so much leaves ONNX Runtime, as samples may be large."""
     graph = copy_graph(source)
     editor, shown = Editor(graph), {}
-    read = [node.inputs[0] for node in _nodes_in(graph, layers)]
+    read = [node.inputs[0] for layer, node in _nodes_in(graph, layers) if node.name == layer.name]
     for layer, x in zip(layers, read, strict=True):
         if x.name not in shown:
             shown[x.name] = _summary(editor, editor.cast(x, FP32), layer.codes.values.shape[1])
@@ -84,7 +87,7 @@ def _with_rounded_weights(source: Graph, layers: Sequence[Layer]) -> Graph:
     """`Reference` will widen the rest to fp32."""
     graph = copy_graph(source)
     editor, inputs, weights = Editor(graph), {}, {}
-    for layer, node in zip(layers, _nodes_in(graph, layers), strict=True):
+    for layer, node in _nodes_in(graph, layers):
         if (key := (node.inputs[0].name, id(layer.smoothing))) not in inputs:
             inputs[key] = layer.smoothed(editor, editor.cast(node.inputs[0], FP32))
         if id(layer.codes) not in weights:
@@ -110,7 +113,7 @@ def _rounded_weight(layer: Layer) -> np.ndarray:
 
 def _round_inputs(graph: Graph, layers: Sequence[Layer]) -> None:
     editor, rounded = Editor(graph), {}
-    for layer, node in zip(layers, _nodes_in(graph, layers), strict=True):
+    for layer, node in _nodes_in(graph, layers):
         x = node.inputs[0]
         if (key := (x.name, layer.input_scale, layer.zero_point)) not in rounded:
             rounded[key] = (

@@ -16,6 +16,7 @@ from ..format.config import Limits
 from ..format.dims import is_known, shape_at
 from ..graph.ir import Graph
 from ..options import DEFAULT_TOKENS, BuildOptions
+from ..passes.simplify import Repeats
 from ..report import listed
 from .choice import accurate_layers, faster_layers
 from .layers import Layer, Left, find_layers, note_input_scales
@@ -60,13 +61,14 @@ def quantize(
     rows_of: Callable[[Layer], int],
     precision: str,
     device: torch.device,
+    repeats: Repeats,
 ) -> Quantized:
     """Chooses layers of the rewritten `graph`. Set its precision, and then call `store_layers`."""
     kind, source = options.quantization, answers.source
     if kind == "none":
         return Quantized([], answers)
     logger.info("quantizing to %s", kind)
-    layers, left = find_layers(graph, source, kind, device)
+    layers, left = find_layers(graph, source, kind, device, repeats)
     if not layers:
         why = next((f"{listed(n)}: {why}" for why, n in left.items()), "no matmul has a weight")
         raise BuildError(f"--quantization has no layer to quantize ({why}); leave it out")

@@ -151,6 +151,16 @@ def test_int8_smooths_a_column_that_is_always_large(tmp_path):
     assert seen < 0.04 and unseen > 0.15
 
 
+@fp8_here
+@pytest.mark.parametrize("options", [INT8, FP8], ids=["int8", "fp8"])
+def test_a_layer_that_the_source_computes_twice(tmp_path, options):
+    body = "r = Relu(x)  s = Relu(x)  a = MatMul(r, w)  b = MatMul(s, w)  y = Add(a, b)"
+    weight, x = drawn(64, 32), drawn(5, 64, seed=1)
+    path = build_engine(write_layers(tmp_path, body, w=weight), quantized_layers="all", **options)
+    assert "in 1 of 1" in report(path)
+    assert row_errors(run(path, x), 2 * x.clip(0) @ weight).max() < 0.06
+
+
 def test_a_wrong_scale_fails_the_check(tmp_path):
     model, own = (
         write_layers(tmp_path, "y = MatMul(x, w)", w=drawn(64, 32)),
@@ -224,12 +234,12 @@ def test_a_layer_that_is_no_faster_stays_wide(tmp_path):
         timed.append((rows, depth, width, casts_alone))
         return 1.5 if depth == 96 else 0.9
 
-    def as_on_a_gpu(graph, answers, options, rows_of, precision, device):
+    def as_on_a_gpu(graph, answers, options, rows_of, precision, device, repeats):
         def both(layers, seen, device, left):
             return stage.faster_layers(layers, rows_of, precision, device, left)
 
         with patch.object(stage, "accurate_layers", both):
-            return own(graph, answers, options, rows_of, precision, torch.device("cpu"))
+            return own(graph, answers, options, rows_of, precision, torch.device("cpu"), repeats)
 
     body = "[q] a = MatMul(x, w0)  [k] b = MatMul(x, w1)  c = Mul(a, b)  [out] y = MatMul(c, w2)"
     model = write_layers(

@@ -22,7 +22,7 @@ from ...options import BuildOptions
 from ..attention.fuse import Fusion, fuse_attention
 from ..precision import widen_inside
 from ..reshapes import collapse_layouts
-from ..simplify import simplify
+from ..simplify import Repeats, simplify
 from .forward import Forward, read_forward
 from .rows import Side, new_input
 
@@ -42,6 +42,7 @@ class Decoder:
     # The distance past which no bias or window changes.
     reach: int
     notes: list[str]
+    repeats: Repeats
 
 
 def derive_decoder(
@@ -50,7 +51,8 @@ def derive_decoder(
     """A length that is not given is `usual_len` or the default, if the model reaches that far."""
     graph = copy_graph(source)
     forward = read_forward(graph)
-    caps = simplify(graph)
+    repeats: Repeats = {}
+    caps = simplify(graph, repeats)
     widen_inside(graph)
     limits = _limits(graph, forward, caps, (max_input_len, max_seq_len), usual_len)
     source_len, seq_len = (limits.dims[str(t.shape[1])].max if t else 0 for t in forward)
@@ -66,7 +68,7 @@ def derive_decoder(
         ) from None
     causal = [variant for variant in fusion.variants if variant.causal]
     reach = max(max(v.window_left, v.bias.reach() if v.bias else 0) for v in causal)
-    return Decoder(graph, layers, *vocab_sizes, source_len, seq_len, reach, fusion.notes())
+    return Decoder(graph, layers, *vocab_sizes, source_len, seq_len, reach, fusion.notes(), repeats)
 
 
 def _limits(
