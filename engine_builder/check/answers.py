@@ -79,7 +79,9 @@ def reference_answers(
     annotate_shapes(whole := source.graph)
     if rewritten.pairs and rewritten.pairs.left_out:
         source = replace(source, graph=copy_graph(whole))
-        leave_out_pairs(source.graph, rewritten.pairs.left_out)
+        left_out = rewritten.pairs.left_out
+        repeats = [other for name in left_out for other in rewritten.repeats.get(name, ())]
+        leave_out_pairs(source.graph, {*left_out, *repeats})
     options, config, long = source.options, rewritten.config, None
     needs_peaks = precision == "fp16" != config.precision
     answers = Answers(source.graph, [], {}, CheckRecord("off"), [])

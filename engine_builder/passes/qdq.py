@@ -17,11 +17,13 @@ from ..graph.edit import Editor, redirect, tidy
 from ..graph.ir import Graph, Node, Tensor
 from ..graph.quantized_weights import LARGEST_FP8
 from ..graph.rounding import applied, at_fp8_values
-from ..graph.walk import is_constant, present, producer, scalar_of, variables
+from ..graph.walk import is_constant, origin, present, producer, scalar_of, variables
 
 _PAIR = ("QuantizeLinear", "DequantizeLinear")
 _SCALINGS = ("Mul", "Div", "Cast", "Reshape")
 _ADDITIONS = ("Add", "Sub", "Where")
+# What may stand between the two in a source, and is gone once that is simplified.
+_NO_OPS = ("Identity", "Cast", "CastLike", "Reshape", "Expand")
 # More than any exporter puts between the matmul and the softmax.
 _MOST_STEPS = 24
 
@@ -30,25 +32,33 @@ class Pairs(NamedTuple):
     # The names of the DequantizeLinear nodes that fused attention does without.
     left_out: list[str]
     notes: list[str]
+    # The names of the Softmax nodes that those were left out for.
+    softmaxes: list[str]
 
 
-def spell_out_pairs(graph: Graph, fuses: bool, rounds: bool = True) -> Pairs | None:
+def spell_out_pairs(
+    graph: Graph, fuses: bool, rounds: bool = True, unfused: Container[str] = ()
+) -> Pairs | None:
     """None if it changed nothing.
 
-    Without `fuses` no pair is left out. Without `rounds` the pairs only clip.
+    Without `fuses` no pair is left out, and none ever is for a Softmax named in `unfused`.
+    Without `rounds` the pairs only clip.
     """
     pairs = [node for node in graph.nodes if _is_pair(node)]
     softmaxes = [node for node in graph.nodes if node.op == "Softmax"] if pairs else []
     layers = [(node, steps) for node in softmaxes if (steps := _score_steps(node.inputs[0]))]
     if not layers:
         return None
-    dropped, masked = set(), 0
+    dropped, masked, bared = set(), 0, []
+    paired = {id(node) for node in pairs}
     for softmax, steps in layers if fuses else ():
         added = [index for index, node in enumerate(steps) if node.op in _ADDITIONS]
         if added and any(node.op in _PAIR for node in steps[added[0] :]):
             masked += 1
-        else:
-            dropped |= {id(node) for node in (*steps, *_after(softmax))}
+        elif softmax.name not in unfused:
+            around = paired.intersection(map(id, (*steps, *_after(softmax))))
+            dropped |= around
+            bared += [softmax.name] * bool(around)
     editor, left_out = Editor(graph), [node.name for node in pairs if id(node) in dropped]
     for node in (node for node in pairs if id(node) not in dropped):
         redirect(node.outputs[0], _spelled(editor, node, rounds))
@@ -62,12 +72,12 @@ def spell_out_pairs(graph: Graph, fuses: bool, rounds: bool = True) -> Pairs | N
             f"Q/DQ: warning: {masked} attention layers round their scores after a mask or bias is "
             "added, so they cannot be fused; quantize only the model's matmuls"
         )
-    return Pairs(left_out, notes)
+    return Pairs(left_out, notes, bared)
 
 
 def leave_out_pairs(graph: Graph, names: Container[str]) -> None:
     for node in graph.nodes:
-        if node.name in names and (first := producer(node.inputs[0], _PAIR[0])) is not None:
+        if node.name in names and (first := producer(origin(node.inputs[0], _NO_OPS), _PAIR[0])):
             redirect(node.outputs[0], first.inputs[0])
     tidy(graph)
 

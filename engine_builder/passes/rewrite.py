@@ -56,6 +56,16 @@ def rewrite_source(
     A graph that will run `alone`, with no runtime, keeps its padding and gains no outputs.
     A text engine is padded on the right, and holds its callers to that where a layer needs it.
     """
+    unfused: dict[str, str | None] = {}
+    while (rewritten := _rewrite(source, options, alone, is_text, unfused)) is None:
+        logger.info("starting again, to keep the Q/DQ pairs of attention that is not fused")
+    return rewritten
+
+
+def _rewrite(
+    source: Graph, options: BuildOptions, alone: bool, is_text: bool, unfused: dict[str, str | None]
+) -> Rewritten | None:
+    """None if a Softmax lost its Q/DQ pairs in vain. It then joins `unfused`, with any reason."""
     graph = copy_graph(source)
     logger.info("folding constants and inferring shapes")
     declared = declare_jagged(
@@ -63,7 +73,7 @@ def rewrite_source(
     )
     repeats: Repeats = {}
     caps = simplify(graph, repeats)
-    pairs = spell_out_pairs(graph, not options.no_fusion)
+    pairs = spell_out_pairs(graph, not options.no_fusion, unfused=unfused)
     dims = input_dims(graph)
     inputs, outputs = ([_info(t, dims) for t in side] for side in (graph.inputs, graph.outputs))
     rules = input_rules(graph)
@@ -77,6 +87,13 @@ def rewrite_source(
         # Only a runtime can refuse other masks, so a graph that runs alone must be told.
         side = options.padding_side or ("right" if is_text and not alone else "any")
         fusion = fuse_attention(graph, limits, side == "right", options.keep_padding)
+        reasons, fused = dict(fusion.declined), {layer.name for layer in fusion.layers}
+        if in_vain := [name for name in (pairs.softmaxes if pairs else ()) if name not in fused]:
+            unfused |= {name: reasons.get(name) for name in in_vain}
+            return None
+        # The pairs that were kept would hide the true reason.
+        reasons |= {name: reason for name, reason in unfused.items() if reason}
+        fusion.declined = list(reasons.items())
         hstu = fuse_hstu(graph)
     if layout.rows:
         drop_detours(graph)

@@ -1,9 +1,10 @@
 """Files that ONNX Runtime's own quantizer gave Q/DQ nodes, against ONNX Runtime on those files."""
 
+import numpy as np
 import onnxruntime
 import pytest
 from onnxruntime.quantization import CalibrationMethod, QuantType, quantize_static
-from support.graphs.small import hugging_face, padded_batch, unmasked_error
+from support.graphs.small import hugging_face, padded_batch, unmasked_error, write_model
 from support.models.text import tiny_model, tiny_onnx
 
 from serrate.engine_builder import build_engine, load_engine
@@ -62,3 +63,46 @@ def test_scores_that_are_rounded_after_their_mask_are_left_so(tmp_path):
     notes, error, own = built(tmp_path, "bert", {}, backend="onnxruntime")
     assert "round their scores after a mask" in notes and "attention: fused" not in notes
     assert error < own / 4
+
+
+def small_file(folder, body, shape):
+    """The report, and the engine's distance from a file in which `s` scores `x` against itself."""
+    path = write_model(
+        folder,
+        f"""g (float[{shape}] x) => (float[] y) <float step = {{0.05}}, int8 zero = {{0}}> {{
+          t = Transpose<perm = {[0, 1, 3, 2] if shape.count(",") == 3 else [1, 0]}>(x)
+          s = MatMul(x, t)  {body}
+        }}""",
+    )
+    sizes = [int(size) if size.isdigit() else 5 for size in shape.split(", ")]
+    feed = {"x": np.random.default_rng(0).standard_normal(sizes, np.float32) / 3}
+    settings = onnxruntime.SessionOptions()
+    settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    (wanted,) = onnxruntime.InferenceSession(path, settings).run(None, feed)
+    with load_engine(build_engine(path, backend="onnxruntime", samples=feed)) as engine:
+        error = np.linalg.norm(engine.run(feed)["y"] - wanted) / np.linalg.norm(wanted)
+        return "\n".join(engine.config.notes), error
+
+
+def test_a_softmax_that_is_not_fused_keeps_its_pairs(tmp_path):
+    body = """c = QuantizeLinear(s, step, zero)  r = DequantizeLinear(c, step, zero)  p = Softmax(r)
+              d = QuantizeLinear(p, step, zero)  y = DequantizeLinear(d, step, zero)"""
+    notes, error = small_file(tmp_path, body, "n, 8")
+    assert "2 pairs round as in the file" in notes and "left out" not in notes
+    assert "attention: declined 1 of 1" in notes and error < 1e-6
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        "i = Identity(c)  j = Cast<to = 3>(i)  w = DequantizeLinear(j, step, zero)",
+        "v = DequantizeLinear(c, step, zero)  u = Shape(v)  "
+        "r = DequantizeLinear(c, step, zero)  w = Reshape(r, u)",
+    ],
+    ids=["no-ops", "repeated"],
+)
+def test_the_report_has_the_whole_effect_of_a_pair_that_is_left_out(tmp_path, rest):
+    body = f"p = Softmax(s)  c = QuantizeLinear(p, step, zero)  {rest}  y = MatMul(w, x)"
+    notes, error = small_file(tmp_path, body, "n, 2, m, 8")
+    assert "attention: fused 1 of 1" in notes
+    assert error > 0.01 and f"leaving those out moves y by {error:.1%}" in notes
