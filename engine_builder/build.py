@@ -30,7 +30,7 @@ from .graph.files import write_graph
 from .graph.garbage import collect_weights, weight_bytes
 from .graph.watch import watched
 from .options import BuildOptions
-from .passes.precision import own_precision
+from .passes.precision import own_precision, widen_inside
 from .passes.rewrite import rewrite_source, set_precision
 from .passes.sparsity import pack_sparse_weights, prune_weights
 from .passes.tables import quantize_tables
@@ -133,6 +133,9 @@ def _write_graph(source: Source, backend: Backend, staging: Path) -> Draft:
     )
     answers = quantized.answers
     scaled = set_precision(rewritten, precision, answers.peaks)
+    if quantized.kind == "int8":
+        # An fp32 model may have some fp16 layers, which cannot hold what their codes stand for.
+        widen_inside(rewritten.graph)
     store_layers(rewritten.graph, quantized.layers)
     packed = [] if options.sparsity == "off" else pack_sparse_weights(rewritten.graph)
     write_graph(rewritten.graph, staging / folder.GRAPH, folder.WEIGHTS)

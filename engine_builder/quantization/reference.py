@@ -12,6 +12,7 @@ from ..check.long import long_allowances
 from ..check.reference import Reference, with_drift
 from ..errors import CheckError, InvalidInputs
 from ..format.cases import worst_errors
+from ..format.config import OutputError
 from ..format.dtypes import FP32, INT64, is_float
 from ..graph.edit import Editor, copy_graph, set_input, tidy
 from ..graph.ir import Graph, Node, Tensor
@@ -162,7 +163,15 @@ def quantized_answers(
             f"quantization: {kind} {moves} {drifts[name]:.1%}; the check is against the quantized "
             "model"
         )
+    if kind == "fp8":
+        # A whole number is not smooth: with other weights, other near ties flip in 16 bits.
+        whole = {name: e for name, e in errors.items() if not is_float(found[0][name].dtype)}
+        unrounded = _allowing(unrounded, answers.record.errors | whole)
+    return _allowing(replace(rounded, notes=notes), errors), unrounded
+
+
+def _allowing(answers: Answers, errors: dict[str, OutputError]) -> Answers:
     record = replace(answers.record, errors=errors)
     if answers.long is not None and record.long is not None:
         record = replace(record, long=replace(record.long, errors=long_allowances(errors)))
-    return replace(rounded, record=record, notes=notes), unrounded
+    return replace(answers, record=record)

@@ -161,6 +161,24 @@ def test_a_layer_that_the_source_computes_twice(tmp_path, options):
     assert row_errors(run(path, x), 2 * x.clip(0) @ weight).max() < 0.06
 
 
+def test_int8_takes_an_fp16_layer_of_an_fp32_model(tmp_path):
+    body = "a = MatMul(x, w)  h = Cast<to=10>(a)  b = MatMul(h, v)  y = Cast<to=1>(b)"
+    first, second, x = drawn(64, 64), drawn(64, 16, seed=1).astype(np.float16), drawn(5, 64, seed=2)
+    path = build_engine(write_layers(tmp_path, body, w=first, v=second), **INT8)
+    assert "in 2 of 2" in report(path)
+    assert row_errors(run(path, x), x @ first @ second).max() < 0.03
+
+
+@fp8_here
+def test_fp8_takes_whole_numbers_that_near_ties_flip(tmp_path):
+    body = "k = Constant<value_ints=[10]>()  a = MatMul(x, w)  y, z = TopK(a, k)"
+    model = onnx.load(write_layers(tmp_path, body, "yz", w=(weight := drawn(64, 32, seed=7))))
+    model.graph.output[1].type.tensor_type.elem_type = onnx.TensorProto.INT64
+    onnx.save(model, tmp_path / "top.onnx")
+    path, x = build_engine(tmp_path / "top.onnx", quantized_layers="all", **FP8), drawn(5, 64)
+    assert row_errors(run(path, x), -np.sort(-x @ weight)[:, :10]).max() < 0.06
+
+
 def test_a_wrong_scale_fails_the_check(tmp_path):
     model, own = (
         write_layers(tmp_path, "y = MatMul(x, w)", w=drawn(64, 32)),
