@@ -1,13 +1,14 @@
 """Fits each layer's codes to the values that it was seen to read."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 
 from ..graph.conversions import view_of
-from ..graph.quantized_weights import MIDDLE, encoded, fp8_scales, int8_scales
+from ..graph.quantized_weights import MIDDLE, Codes, encoded, fp8_scales, int8_scales
 from .layers import Layer, by_input
 from .reference import Activations
 
@@ -26,17 +27,28 @@ def fix_scales(layers: Sequence[Layer], seen: dict[str, Activations]) -> None:
 
 def fit_int8(layers: Sequence[Layer], seen: dict[str, Activations], device: torch.device) -> None:
     """Neither choice clips anything, so inputs unlike those seen lose only some precision."""
+    # Inputs that meet the same weights, as ALBERT's do, are smoothed alike and so share the codes.
+    by_weights: defaultdict[frozenset[int], list[list[Layer]]] = defaultdict(list)
     for group in by_input(layers):
-        rows = seen[group[0].name].rows
-        widths, depths = zip(*(layer.matrix.shape for layer in group), strict=True)
+        by_weights[frozenset(id(layer.codes) for layer in group)].append(group)
+    for groups in by_weights.values():
+        inputs = [seen[group[0].name].rows for group in groups]
+        widths, depths = zip(*(layer.matrix.shape for layer in groups[0]), strict=True)
         # The outliers of a feed-forward's hidden values differ by token, and smoothing them hurt.
-        factors = _smoothing(rows) if max(widths) >= depths[0] else None
-        x = view_of(rows if factors is None else rows * factors)
-        zero_point = min(_ZERO_POINTS, key=lambda zero: float(int8_scales(x, zero).log().sum()))
-        for layer in group:
-            layer.zero_point, layer.smoothing = zero_point, factors
-            if factors is not None:
-                layer.codes = encoded(layer.matrix, "int8", device)
+        factors = _smoothing(np.concatenate(inputs)) if max(widths) >= depths[0] else None
+        smoothed: dict[int, Codes] = {}
+        for group, rows in zip(groups, inputs, strict=True):
+            zero_point = _zero_point(view_of(rows if factors is None else rows * factors))
+            for layer in group:
+                layer.zero_point, layer.smoothing = zero_point, factors
+                if factors is not None:
+                    if (key := id(layer.codes)) not in smoothed:
+                        smoothed[key] = encoded(layer.matrix, "int8", device)
+                    layer.codes = smoothed[key]
+
+
+def _zero_point(rows: torch.Tensor) -> int:
+    return min(_ZERO_POINTS, key=lambda zero: float(int8_scales(rows, zero).log().sum()))
 
 
 def _smoothing(rows: np.ndarray) -> np.ndarray | None:

@@ -179,6 +179,15 @@ def test_fp8_takes_whole_numbers_that_near_ties_flip(tmp_path):
     assert row_errors(run(path, x), -np.sort(-x @ weight)[:, :10]).max() < 0.06
 
 
+def test_int8_stores_a_shared_weight_once(tmp_path):
+    body = "a = MatMul(x, w)  r = Relu(a)  b = MatMul(r, w)  y = MatMul(b, w)"
+    weight, x = drawn(64, 64), drawn(5, 64, seed=1)
+    path = build_engine(write_layers(tmp_path, body, w=weight), **INT8)
+    stored = onnx.load(path / GRAPH).graph.initializer
+    assert "in 3 of 3" in report(path) and [list(t.dims) for t in stored].count([64, 64]) == 1
+    assert row_errors(run(path, x), (x @ weight).clip(0) @ weight @ weight).max() < 0.03
+
+
 def test_a_wrong_scale_fails_the_check(tmp_path):
     model, own = (
         write_layers(tmp_path, "y = MatMul(x, w)", w=drawn(64, 32)),
