@@ -16,6 +16,8 @@ from .reference import Activations
 _HEADROOM = 2
 # After a GELU few values are negative, so a low zero point makes the steps finer.
 _ZERO_POINTS = (MIDDLE, 48, 16)
+# In fewer rows, a column may be large by chance, and smoothing it spoils other inputs.
+_FEWEST_ROWS = 8
 
 
 def fix_scales(layers: Sequence[Layer], seen: dict[str, Activations]) -> None:
@@ -56,7 +58,9 @@ def _smoothing(rows: np.ndarray) -> np.ndarray | None:
 
     The weight grows to match, and takes half of their excess, as in SmoothQuant.
     """
-    sizes = np.sqrt(np.square(rows, dtype=np.float64).mean(0)) if len(rows) else np.zeros(1)
+    if len(rows) < _FEWEST_ROWS:
+        return None
+    sizes = np.sqrt(np.square(rows, dtype=np.float64).mean(0))
     if not (np.isfinite(sizes).all() and (usual := np.median(sizes)) > 0):
         return None
     return (np.maximum(sizes / usual, 1) ** -0.5).astype(np.float32)

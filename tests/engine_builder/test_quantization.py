@@ -188,6 +188,14 @@ def test_int8_stores_a_shared_weight_once(tmp_path):
     assert row_errors(run(path, x), (x @ weight).clip(0) @ weight @ weight).max() < 0.03
 
 
+def test_int8_is_not_fitted_to_a_single_sample(tmp_path):
+    weight, x = drawn(64, 64), drawn(20, 64, seed=1) * 3 - 4
+    model = write_layers(tmp_path, "g = Gelu(x)  y = MatMul(g, w)", w=weight)
+    wanted = torch.nn.functional.gelu(torch.from_numpy(x)).numpy() @ weight
+    found = run(build_engine(model, samples={"x": x[:1]}, **INT8), x)
+    assert row_errors(found, wanted).max() < 0.04
+
+
 def test_a_wrong_scale_fails_the_check(tmp_path):
     model, own = (
         write_layers(tmp_path, "y = MatMul(x, w)", w=drawn(64, 32)),
