@@ -152,7 +152,7 @@ def test_int8_smooths_a_column_that_is_always_large(tmp_path):
 
 
 @fp8_here
-@pytest.mark.parametrize("options", [INT8, FP8], ids=["int8", "fp8"])
+@pytest.mark.parametrize("options", [INT8, FP8 | {"precision": "fp32"}], ids=["int8", "fp8"])
 def test_a_layer_that_the_source_computes_twice(tmp_path, options):
     body = "r = Relu(x)  s = Relu(x)  a = MatMul(r, w)  b = MatMul(s, w)  y = Add(a, b)"
     weight, x = drawn(64, 32), drawn(5, 64, seed=1)

@@ -95,14 +95,14 @@ def test_a_softmax_that_is_not_fused_keeps_its_pairs(tmp_path):
 @pytest.mark.parametrize(
     "rest",
     [
-        "i = Identity(c)  j = Cast<to = 3>(i)  w = DequantizeLinear(j, step, zero)",
-        "v = DequantizeLinear(c, step, zero)  u = Shape(v)  "
-        "r = DequantizeLinear(c, step, zero)  w = Reshape(r, u)",
+        "j = Cast<to = 3>(c)  w = DequantizeLinear(j, step, zero)  y = MatMul(w, x)",
+        "v = DequantizeLinear(c, step, zero)  w = DequantizeLinear(c, step, zero)  "
+        "a = MatMul(v, x)  b = MatMul(w, x)  y = Add(a, b)",
     ],
-    ids=["no-ops", "repeated"],
+    ids=["no-op", "repeated"],
 )
 def test_the_report_has_the_whole_effect_of_a_pair_that_is_left_out(tmp_path, rest):
-    body = f"p = Softmax(s)  c = QuantizeLinear(p, step, zero)  {rest}  y = MatMul(w, x)"
+    body = f"p = Softmax(s)  c = QuantizeLinear(p, step, zero)  {rest}"
     notes, error = small_file(tmp_path, body, "n, 2, m, 8")
     assert "attention: fused 1 of 1" in notes
     assert error > 0.01 and f"leaving those out moves y by {error:.1%}" in notes
