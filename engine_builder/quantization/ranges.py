@@ -18,6 +18,8 @@ _HEADROOM = 2
 _ZERO_POINTS = (MIDDLE, 48, 16)
 # In fewer rows, a column may be large by chance, and smoothing it spoils other inputs.
 _FEWEST_ROWS = 8
+# The weight's other columns lose as much precision, which shows on inputs unlike those seen.
+_MOST_SMOOTHING = 8
 
 
 def fix_scales(layers: Sequence[Layer], seen: dict[str, Activations]) -> None:
@@ -63,4 +65,4 @@ def _smoothing(rows: np.ndarray) -> np.ndarray | None:
     sizes = np.sqrt(np.square(rows, dtype=np.float64).mean(0))
     if not (np.isfinite(sizes).all() and (usual := np.median(sizes)) > 0):
         return None
-    return (np.maximum(sizes / usual, 1) ** -0.5).astype(np.float32)
+    return (1 / np.sqrt(sizes / usual).clip(1, _MOST_SMOOTHING)).astype(np.float32)

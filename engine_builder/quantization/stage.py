@@ -70,7 +70,8 @@ def quantize(
     logger.info("quantizing to %s", kind)
     layers, left = find_layers(graph, source, kind, device, repeats)
     if not layers:
-        why = next((f"{listed(n)}: {why}" for why, n in left.items()), "no matmul has a weight")
+        reasons = (f"{listed(names)}: {why}" for why, names in left.items())
+        why = next(reasons, "no matmul has a weight in fp32, fp16 or bf16")
         raise BuildError(f"--quantization has no layer to quantize ({why}); leave it out")
     total, chooses = len(layers) + sum(map(len, left.values())), options.quantized_layers == "auto"
     if options.measures_activations:

@@ -196,6 +196,14 @@ def test_int8_is_not_fitted_to_a_single_sample(tmp_path):
     assert row_errors(found, wanted).max() < 0.04
 
 
+def test_smoothing_is_bounded_where_the_samples_hardly_use_most_columns(tmp_path):
+    weight, x, samples = drawn(64, 64), drawn(20, 64, seed=1), drawn(20, 64, seed=2)
+    samples[:, 8:] *= 1e-6
+    model = write_layers(tmp_path, "y = MatMul(x, w)", w=weight)
+    found = run(build_engine(model, samples={"x": samples}, **INT8), x)
+    assert row_errors(found, x @ weight).mean() < 0.08
+
+
 def test_a_wrong_scale_fails_the_check(tmp_path):
     model, own = (
         write_layers(tmp_path, "y = MatMul(x, w)", w=drawn(64, 32)),
