@@ -80,14 +80,19 @@ def _zero_padding(
     value = final.inputs[0]
     lead = list(value.shape[: layout.leading(value)])
     gate = editor.reshape(keep, lead + [1] * len(layout.features(value)))
+    gates = [] if gate is keep else [gate]
     if value.dtype == BOOL:
         zeroed = editor.add("And", [gate, value], BOOL, value.shape)
+    elif value.dtype.name in ("int16", "uint16", "uint64"):
+        # ONNX Runtime has no Where for these.
+        gates.append(editor.cast(gate, value.dtype))
+        zeroed = editor.add("Mul", [gates[-1], value], value.dtype, value.shape)
     else:
         zero = editor.constant(0, value.dtype)
         zeroed = editor.add("Where", [gate, value, zero], value.dtype, value.shape)
     set_input(final, 0, zeroed)
     if any(node is producer(value) for node, _ in core):
-        core += [] if gate is keep else [(gate.inputs[0], [0])]
+        core += [(each.inputs[0], [0]) for each in gates]
         core.append((zeroed.inputs[0], [0, 1]))
 
 

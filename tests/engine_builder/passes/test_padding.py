@@ -37,6 +37,8 @@ HEADS = {
     "tags": lambda model, hidden, mask: model.classifier(hidden).log_softmax(-1),
     "one feature": lambda _, hidden, mask: hidden[:, :, 3],
     "label": lambda _, hidden, mask: hidden.argmax(-1),
+    "short label": lambda _, hidden, mask: hidden.argmax(-1).to(torch.int16),
+    "short flags": lambda _, hidden, mask: (hidden > 0).to(torch.int16),
     "flag": lambda _, hidden, mask: hidden > 0,
     "added positions": lambda _, hidden, mask: hidden + positions(hidden),
 }
