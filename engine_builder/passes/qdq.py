@@ -18,12 +18,11 @@ from ..graph.ir import Graph, Node, Tensor
 from ..graph.quantized_weights import LARGEST_FP8
 from ..graph.rounding import applied, at_fp8_values
 from ..graph.walk import is_constant, origin, present, producer, scalar_of, variables
+from .simplify import MAYBE_NO_OPS
 
 _PAIR = ("QuantizeLinear", "DequantizeLinear")
 _SCALINGS = ("Mul", "Div", "Cast", "Reshape")
 _ADDITIONS = ("Add", "Sub", "Where")
-# What may stand between the two in a source, and is gone once that is simplified.
-_NO_OPS = ("Identity", "Cast", "CastLike", "Reshape", "Expand")
 # More than any exporter puts between the matmul and the softmax.
 _MOST_STEPS = 24
 
@@ -76,8 +75,9 @@ def spell_out_pairs(
 
 
 def leave_out_pairs(graph: Graph, names: Container[str]) -> None:
-    for node in graph.nodes:
-        if node.name in names and (first := producer(origin(node.inputs[0], _NO_OPS), _PAIR[0])):
+    for node in (node for node in graph.nodes if node.name in names):
+        # A source is not simplified, so a no-op may still stand between the two.
+        if first := producer(origin(node.inputs[0], MAYBE_NO_OPS), _PAIR[0]):
             redirect(node.outputs[0], first.inputs[0])
     tidy(graph)
 

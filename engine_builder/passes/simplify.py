@@ -46,6 +46,8 @@ _SMALL = 4096
 _LARGEST = float(np.finfo(FP16).max)
 # What exporters write for `any()`.
 _ANY = RESHAPES | COMPARISONS | {"Cast", "ReduceMax", "ReduceSum"}
+# These are dropped where they change neither type nor shape.
+MAYBE_NO_OPS = ("Identity", "Cast", "CastLike", "Reshape", "Expand")
 # A node's name -> those of the nodes that computed the same, and were dropped for it.
 Repeats = dict[str, list[str]]
 
@@ -136,7 +138,7 @@ def _assume_tail_fits(
 def _is_no_op(node: Node) -> bool:
     if node.op == "Dropout":
         return not is_training(node) and not any(mask.outputs for mask in node.outputs[1:])
-    if node.op not in ("Identity", "Cast", "CastLike", "Reshape", "Expand"):
+    if node.op not in MAYBE_NO_OPS:
         return False
     source, result = node.inputs[0], node.outputs[0]
     if node.op in ("Reshape", "Expand"):
