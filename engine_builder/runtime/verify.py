@@ -12,6 +12,7 @@ from ..batching.trial import find_merging
 from ..errors import CheckError, EngineError, InputError, first_line
 from ..format.cases import Case, LongCase, error_of, output_scales
 from ..format.config import CheckRecord, EngineConfig, LongCheck, Merging, OutputError
+from ..format.dtypes import is_float
 from ..format.generation import GenerationConfig
 from ..format.markers import LOGITS
 from ..graph.conversions import TORCH_FROM_NUMPY
@@ -116,14 +117,24 @@ def checked_run(engine: Engine, inputs: Mapping, sizes: Mapping[str, int]) -> di
 def _drift(
     engine: Engine, name: str, sizes: Mapping[str, int], error: float, limit: OutputError
 ) -> CheckError:
-    fault = (
-        f"differs from the source model by {error:.2g} but may differ by {limit.allowed:.2g}"
-        if math.isfinite(error)
-        else "is not finite, or has another shape than the source model's"
-    )
+    config, remedy = engine.config, remedies(engine.config)
+    if not math.isfinite(error):
+        fault = "is not finite, or has another shape than the source model's"
+    elif any(out.name == name and not is_float(np.dtype(out.dtype)) for out in config.outputs):
+        fault = (
+            f"differs from the source model in {100 * error:.3g}% of its values but may differ in "
+            f"{100 * limit.allowed:.3g}%"
+        )
+        if config.precision != "fp32" or config.quantization != "none":
+            fault += ", and rounding may have flipped a near tie"
+            remedy = f"a model that outputs the scores instead, --samples with more rows, {remedy}"
+    else:
+        fault = (
+            f"differs from the source model by {error:.2g} but may differ by {limit.allowed:.2g}"
+        )
     return CheckError(
-        f"at {describe_sizes(sizes)}, output {name!r} of the {engine.config.backend} engine "
-        f"{fault}; try {remedies(engine.config)}"
+        f"at {describe_sizes(sizes)}, output {name!r} of the {config.backend} engine {fault}; "
+        f"try {remedy}"
     )
 
 

@@ -54,6 +54,32 @@ def test_a_wrong_operator_does_not_set_its_own_allowance(tmp_path, monkeypatch):
         build_engine(source, backend="torch")
 
 
+def test_a_flipped_near_tie_is_named_and_its_remedies_work(tmp_path):
+    def model(output):
+        text = f"""g (float[n, 2] x, float[2, 2] w) => ({output}) {{
+            scores = MatMul(x, w)  label = ArgMax<axis = 1, keepdims = 0>(scores) }}"""
+        return write_model(tmp_path, text)
+
+    def build(source, x):
+        samples = {"x": np.float32(x), "w": np.eye(2, dtype=np.float32)}
+        path = build_engine(source, backend="torch", precision="bf16", samples=samples)
+        return load_engine(path).config.check.status
+
+    # bf16 rounds both to 1.
+    tie = [[1, 1.001]]
+    with pytest.raises(CheckError, match=r"in 100% of its values .* near tie; try .* the scores"):
+        build(model("int64[n] label"), tie)
+    assert build(model("int64[n] label"), tie + [[1, 2]] * 31) == "passed"
+    assert build(model("float[n, 2] scores"), tie) == "passed"
+
+
+def test_no_near_tie_is_blamed_in_fp32(tmp_path, monkeypatch):
+    monkeypatch.setitem(OPERATORS, "Neg", Operator(lambda x: x))
+    text = "g (float[n, 8] x) => (int64[n, 1] y) { z = Neg(x)  y = ArgMax<axis = 1>(z) }"
+    with pytest.raises(CheckError, match=r"in 100% of .* in 25%; try another --backend$"):
+        build_engine(write_model(tmp_path, text), backend="torch")
+
+
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
 def test_the_record_gives_the_error_beside_pytorchs_own(tmp_path, precision):
     options = {"backend": "torch", "precision": precision, **SMALL}
