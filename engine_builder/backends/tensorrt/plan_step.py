@@ -24,7 +24,7 @@ Shapes = tuple[tuple[int, ...], ...]
 _MOST_SPECIALISED = 64
 # Its cache of kernels also grows with each shape that it runs (90 MB after 1536), until replaced.
 _MOST_MET = 512
-# A context gains about 0.9 kB a run. Replacing it loses 0.7 MB for good, so that must be rare.
+# A context gains 0.9 kB at each change of shape. Replacing it loses 0.7 MB, so that must be rare.
 _MOST_RUNS = 2**16
 # On an H200, a context of TensorRT-RTX 1.4 holds this much of the GPU, however small its plan.
 _CONTEXT_BYTES = 72 * 2**20

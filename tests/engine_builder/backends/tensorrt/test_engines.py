@@ -99,7 +99,7 @@ def test_one_bf16_matmul_is_right(call, tmp_path):
 
 
 def test_fp16_is_right_at_40_tokens(tmp_path):
-    """TensorRT-RTX 1.4 is 60% off there if a matmul has no batch axis."""
+    """TensorRT-RTX 1.4 is 70% off there if a matmul has no batch axis."""
     model, limits = tiny_model("flan", num_layers=1), {"max_batch_size": 1, "max_seq_len": 40}
     source = export(Encoder(model), tmp_path / "model.onnx")
     with load_engine(
