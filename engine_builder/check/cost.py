@@ -11,7 +11,7 @@ from ..format.dims import Dim, is_known, size_of
 from ..graph.control_flow import is_control
 from ..graph.edit import copy_graph
 from ..graph.ir import Graph, Node, Tensor
-from ..graph.walk import RESHAPES, SHAPE_READERS, is_constant, present, variables
+from ..graph.walk import RESHAPES, SHAPE_READERS, is_constant, outputs_of, present, variables
 from ..passes.simplify import simplify
 
 # A CPU does about this many multiply-adds of a matmul in the time that it writes one value.
@@ -34,7 +34,7 @@ BUDGET = Cost(work=2 * 10**11, memory=2**30)
 
 def with_all_shapes(source: Graph, dims: Sequence[str]) -> Graph:
     """Some shapes are known only after constants are folded."""
-    made = (tensor for node in source.nodes for tensor in present(node.outputs))
+    made = outputs_of(source.nodes)
     if not all(is_known(tensor.shape, dims) for tensor in made):
         simplify(source := copy_graph(source))
     return source

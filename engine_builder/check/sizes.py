@@ -5,7 +5,7 @@ from typing import Any
 
 from ...plugins.launcher import cdiv
 from ..format.config import EngineConfig
-from ..format.dims import parse_dim, size_of
+from ..format.dims import size_of
 from ..format.layout import BatchLayout
 from ..runtime.runners.packed import NOT_WORTH_TRIMMING
 
@@ -101,7 +101,7 @@ def _within_budget(
     for pair in limits.token_dims:
         for dim, other in (pair, pair[::-1]):
             if isinstance(dim, str) and dim != fixed and limits.max_num_tokens:
-                most = limits.max_num_tokens // size_of(parse_dim(other), sizes)
+                most = limits.max_num_tokens // size_of(other, sizes)
                 sizes[dim] = max(limits.dims[dim].min, min(sizes[dim], most))
     layout = BatchLayout.of(config)
     for dim in layout.keyed.keys() & layout.sequences.keys():
@@ -112,7 +112,7 @@ def _within_budget(
         if dim == fixed:
             for other, needed in layout.entries(cdiv(sizes[dim], rule.longest)).items():
                 sizes[other] = min(max(sizes[other], needed), limits.dims[other].max)
-        entries = size_of(parse_dim(layout.first_axes[rule.tensor]), sizes)
+        entries = size_of(layout.first_axes[rule.tensor], sizes)
         sizes[dim] = min(sizes[dim], (entries - (rule.kind == "offsets")) * rule.longest)
     return sizes
 

@@ -9,7 +9,7 @@ from ...backends.program import Program, Tensors
 from ...format.dims import Sizes, is_known, shape_at
 from ...format.layout import BatchLayout
 from ...graph.ir import Graph
-from ...graph.walk import is_constant, present
+from ...graph.walk import is_constant, outputs_of
 from .cache import BucketRule
 
 MOST_GRAPHS, MOST_ROW_GRAPHS = 16, 64
@@ -27,7 +27,7 @@ class ExactShapes(BucketRule):
 
     def __init__(self, graph: Graph, layout: BatchLayout, gpu_bytes: int) -> None:
         self.most, self._largest = MOST_GRAPHS, gpu_bytes // _BYTES_AN_ELEMENT
-        made = (tensor for node in graph.nodes for tensor in present(node.outputs))
+        made = outputs_of(graph.nodes)
         self._shapes = {tuple(t.shape) for t in made if is_known(t.shape, layout.dims)}
 
     def bucket(self, sizes: Sizes) -> Sizes | None:
